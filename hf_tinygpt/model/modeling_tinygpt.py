@@ -1,0 +1,363 @@
+"""The TinyGPT decoder.
+
+Shapes: B batch, T new tokens, S cached and new tokens, C width, H query heads, G key/value heads, D head size,
+W window (`max_position_embeddings`), V vocabulary.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization as init
+from transformers.activations import ACT2FN
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel, slice_logits_to_keep
+from transformers.utils.deprecation import deprecate_kwarg
+from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
+from transformers.utils.output_capturing import capture_outputs
+
+from .configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
+from .generation_tinygpt import TinyGPTGenerationMixin, positions_from_mask
+
+
+def make_norm(config: TinyGPTConfig, eps: float) -> nn.Module:
+    if config.norm_type == "rms":
+        return nn.RMSNorm(config.hidden_size, eps=eps)
+    return nn.LayerNorm(config.hidden_size, eps=eps, bias=config.norm_bias)
+
+
+def make_residual_projection(config: TinyGPTConfig, in_features: int, bias: bool) -> nn.Linear:
+    projection: Any = nn.Linear(in_features, config.hidden_size, bias=bias)
+    projection.writes_residual = True  # read by `_init_weights`
+    return projection
+
+
+def position_angles(window: int, size: int, base: float) -> Tensor:
+    frequencies = base ** -(torch.arange(0, size, 2, dtype=torch.float32) / size)
+    return torch.outer(torch.arange(window, dtype=torch.float32), frequencies)  # (W, size / 2)
+
+
+class TinyGPTSinusoidalEmbedding(nn.Module):
+    """A frozen position table. It is saved with the weights, so it can hold any author's layout of sinusoids."""
+
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(torch.empty(config.max_position_embeddings, config.hidden_size))
+
+    def initial_table(self) -> Tensor:
+        window, width = self.weight.shape
+        angles = position_angles(window, width, base=10000.0)
+        return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)[:, :width]  # (W, C)
+
+    def forward(self, position_ids: Tensor) -> Tensor:
+        return self.weight[position_ids]
+
+
+class TinyGPTRotaryTable(nn.Module):
+    """Each position's rotation, in Llama's layout: feature i pairs with feature i + D/2."""
+
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__()
+        self.theta = config.rope_parameters["rope_theta"]
+        self.weight = nn.Buffer(torch.empty(2, config.max_position_embeddings, 1, config.head_dim), persistent=False)
+
+    def initial_table(self) -> Tensor:
+        _, window, _, head_dim = self.weight.shape
+        angles = position_angles(window, head_dim, self.theta)
+        cos, sin = angles.cos(), angles.sin()
+        return torch.stack((torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1))).unsqueeze(2)  # (2, W, 1, D)
+
+    def forward(self, position_ids: Tensor) -> tuple[Tensor, ...]:
+        return self.weight[:, position_ids].unbind()  # cos and signed sin, each (B, T, 1, D)
+
+
+def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
+
+
+def eager_attention(
+    module: "TinyGPTAttention",
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float,
+    dropout: float = 0.0,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    key = key.repeat_interleave(module.num_key_value_groups, dim=1)  # (B, H, S, D)
+    value = value.repeat_interleave(module.num_key_value_groups, dim=1)
+    scores = query @ key.transpose(2, 3) * scaling  # (B, H, T, S)
+    # Masking in half precision can overflow to -inf across a padding row, and softmax then gives NaN.
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if attention_mask is not None:
+        scores = scores + attention_mask
+    weights = nn.functional.dropout(scores.softmax(dim=-1).to(value.dtype), p=dropout, training=module.training)
+    return (weights @ value).transpose(1, 2), weights  # (B, T, H, D)
+
+
+class TinyGPTAttention(nn.Module):
+    def __init__(self, config: TinyGPTConfig, layer_idx: int) -> None:
+        super().__init__()
+        heads, key_value_heads = config.num_attention_heads, config.num_key_value_heads
+        self.config = config
+        self.layer_idx = layer_idx
+        self.is_causal = True
+        self.head_dim = config.head_dim
+        self.scaling = config.attention_scale
+        self.attention_dropout = config.attention_dropout
+        self.num_key_value_groups = heads // key_value_heads
+        self.head_counts = (heads, key_value_heads, key_value_heads)
+        self.qkv_proj = nn.Linear(config.hidden_size, sum(self.head_counts) * self.head_dim, config.attention_bias)
+        self.o_proj = make_residual_projection(config, heads * self.head_dim, config.attention_out_bias)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        rotation: tuple[Tensor, ...] | None = None,
+        cache: Cache | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        heads = self.qkv_proj(hidden_states).unflatten(-1, (-1, self.head_dim))  # (B, T, H + 2G, D)
+        query, key, value = heads.split_with_sizes(self.head_counts, dim=2)
+        if rotation is not None:
+            query, key = rotate(query, *rotation), rotate(key, *rotation)
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # (B, H or G, T, D)
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx)  # (B, G, S, D)
+
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
+        dropout = self.attention_dropout if self.training else 0.0
+        mixed, weights = attend(
+            self, query, key, value, attention_mask, scaling=self.scaling, dropout=dropout, **kwargs
+        )
+        return self.o_proj(mixed.flatten(2)), weights  # (B, T, C)
+
+
+class TinyGPTMLP(nn.Module):
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.act_fn = ACT2FN[config.hidden_act]
+        self.down_proj = make_residual_projection(config, config.intermediate_size, config.mlp_bias)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.up_proj(hidden_states)))
+
+
+class TinyGPTGatedMLP(TinyGPTMLP):
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__(config)
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(hidden_states)) * self.up_proj(hidden_states))
+
+
+class TinyGPTBlock(GradientCheckpointingLayer):
+    """Attention, then the MLP, each with a norm before it."""
+
+    def __init__(self, config: TinyGPTConfig, layer_idx: int) -> None:
+        super().__init__()
+        self.attention_norm = make_norm(config, config.rms_norm_eps)
+        self.self_attn = TinyGPTAttention(config, layer_idx)
+        self.mlp_norm = make_norm(config, config.rms_norm_eps)
+        self.mlp = TinyGPTGatedMLP(config) if config.gated_mlp else TinyGPTMLP(config)
+        self.dropout = nn.Dropout(config.residual_dropout)
+
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        hidden_states = hidden_states + self.dropout(self.self_attn(self.attention_norm(hidden_states), **kwargs)[0])
+        return hidden_states + self.dropout(self.mlp(self.mlp_norm(hidden_states)))
+
+
+class TinyGPTPostNormBlock(TinyGPTBlock):
+    """The same parts, with each norm after its residual sum."""
+
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        hidden_states = self.attention_norm(hidden_states + self.dropout(self.self_attn(hidden_states, **kwargs)[0]))
+        return self.mlp_norm(hidden_states + self.dropout(self.mlp(hidden_states)))
+
+
+class TinyGPTPreTrainedModel(PreTrainedModel):
+    config: TinyGPTConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _supports_attention_backend = True
+    _can_compile_fullgraph = True
+    _no_split_modules = ["TinyGPTBlock", "TinyGPTPostNormBlock"]
+    _can_record_outputs = {"hidden_states": TinyGPTBlock, "attentions": TinyGPTAttention}
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        # Also runs on loading, which leaves unsaved buffers unfilled. `init` skips whatever the checkpoint set.
+        if isinstance(module, TinyGPTRotaryTable | TinyGPTSinusoidalEmbedding):
+            init.copy_(module.weight, module.initial_table())
+        elif isinstance(module, nn.Linear) and hasattr(module, "writes_residual") and self.config.scale_residual_init:
+            init.normal_(module.weight, std=self.config.initializer_range / (2 * self.config.num_hidden_layers) ** 0.5)
+            if module.bias is not None:
+                init.zeros_(module.bias)
+        else:
+            super()._init_weights(module)
+
+
+class TinyGPTModel(TinyGPTPreTrainedModel):
+    """The decoder without a head: token ids to hidden states."""
+
+    def __init__(self, config: TinyGPTConfig) -> None:
+        config.check_switches()  # again, because assignments and `from_pretrained` overrides skip the constructor
+        super().__init__(config)
+        positions = config.position_embedding_type
+        block = TinyGPTBlock if config.norm_placement == "pre" else TinyGPTPostNormBlock
+
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_positions: nn.Module | None = None
+        if positions == "learned":
+            self.embed_positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
+        elif positions == "sinusoidal":
+            self.embed_positions = TinyGPTSinusoidalEmbedding(config)
+        self.rotary_emb = TinyGPTRotaryTable(config) if positions == "rotary" else None
+        self.embedding_norm = make_norm(config, config.rms_norm_eps) if config.embedding_norm else nn.Identity()
+        self.dropout = nn.Dropout(config.embedding_dropout)
+        self.layers = nn.ModuleList(block(config, index) for index in range(config.num_hidden_layers))
+        self.norm = make_norm(config, config.final_norm_eps) if config.final_norm else nn.Identity()
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+    @merge_with_config_defaults
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Give exactly one of input_ids and inputs_embeds.")
+        if inputs_embeds is None:
+            inputs_embeds = self.embed_tokens(input_ids)
+
+        # Built before a new cache is: the library separates packed documents only when there is none.
+        mask = create_causal_mask(
+            config=self.config,
+            inputs_embeds=inputs_embeds,
+            attention_mask=attention_mask,
+            cache=cache,
+            position_ids=position_ids,
+        )
+        position_ids = self._positions(inputs_embeds, attention_mask, position_ids, cache)
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+
+        hidden_states = inputs_embeds * self.config.embedding_scale  # (B, T, C)
+        if self.embed_positions is not None:
+            hidden_states = hidden_states + self.embed_positions(position_ids).to(hidden_states.device)
+        rotation = None if self.rotary_emb is None else self.rotary_emb(position_ids)
+        hidden_states = self.dropout(self.embedding_norm(hidden_states))
+        # Early-exit decoding drafts with fewer layers by lowering the config's count.
+        for layer in list(self.layers)[: self.config.num_hidden_layers]:
+            hidden_states = layer(hidden_states, attention_mask=mask, rotation=rotation, cache=cache, **kwargs)
+        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
+
+    def _positions(
+        self, inputs_embeds: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        """Each new token's position, checked against the window. Padding takes up no positions."""
+        length, window = inputs_embeds.shape[1], self.config.max_position_embeddings
+        if length == 0:
+            raise ValueError("The input has no tokens. Give at least one.")
+        if position_ids is None:
+            cached = 0 if cache is None else cache.get_seq_length()
+            position_ids = torch.arange(length, device=inputs_embeds.device).unsqueeze(0) + cached  # (1, T)
+            if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
+                position_ids = positions_from_mask(attention_mask)[:, position_ids[0]]  # (B, T)
+        # A traced graph cannot branch on values; there the table lookup itself fails.
+        if not torch.compiler.is_compiling() and (needed := int(position_ids.max()) + 1) > window:
+            raise ValueError(
+                f"The input needs {needed} positions, but this model's window is {window} tokens "
+                f"(max_position_embeddings). Keep the last {window} tokens. "
+                "Greedy, sampled and beam `generate` do that for you."
+            )
+        return position_ids
+
+
+class TinyGPTForCausalLM(TinyGPTPreTrainedModel, TinyGPTGenerationMixin):
+    """The decoder with a next-token head."""
+
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__(config)
+        self.model = TinyGPTModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, config.lm_head_bias)
+        self.post_init()
+
+    @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+        logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))  # (B, T, V)
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Embedding:
+        """Resize as usual, and keep `generate` from producing the rows that `pad_to_multiple_of` adds."""
+        settings, old_rows = self.generation_config, self.config.vocab_size
+        embeddings = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+
+        suppressed = set(settings.suppress_tokens or ())
+        old_tokens = old_rows
+        while old_tokens - 1 in suppressed and old_tokens - 1 != settings.pad_token_id:  # an earlier call's padding
+            old_tokens -= 1
+        tokens = new_num_tokens or old_tokens
+        kept = sorted(i for i in suppressed if i < min(old_tokens, tokens))
+        settings.suppress_tokens = [*kept, *range(tokens, self.config.vocab_size)] or None
+        for holder in (self.config, settings):
+            for name in TOKEN_ID_FIELDS:
+                if not self.config.holds_token(getattr(holder, name)):
+                    setattr(holder, name, None)
+        return embeddings
+
+
+# Makes `save_pretrained` copy this file and its siblings, however the classes were imported.
+TinyGPTModel.register_for_auto_class("AutoModel")
+TinyGPTForCausalLM.register_for_auto_class("AutoModelForCausalLM")
