@@ -1,0 +1,61 @@
+"""Tiny GPTs as first-class Transformers models. Importing this registers them with the Auto classes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# First, because it checks the Transformers version.
+from .model.configuration_tinygpt import TinyGPTConfig
+
+# isort: split
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from .errors import InputError
+from .model.modeling_tinygpt import TinyGPTForCausalLM, TinyGPTModel
+
+if TYPE_CHECKING:
+    from .evaluation.evaluate import evaluate
+    from .evaluation.scoring import Score
+    from .sampling import generate
+    from .training.optimizer import MuonAdamW, optimizer_and_schedule
+    from .training.result import TrainResult
+    from .training.run import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "MuonAdamW",
+    "Score",
+    "TinyGPTConfig",
+    "TinyGPTForCausalLM",
+    "TinyGPTModel",
+    "TrainResult",
+    "evaluate",
+    "generate",
+    "optimizer_and_schedule",
+    "train",
+]
+
+AutoConfig.register(TinyGPTConfig.model_type, TinyGPTConfig, exist_ok=True)
+AutoModel.register(TinyGPTConfig, TinyGPTModel, exist_ok=True)
+AutoModelForCausalLM.register(TinyGPTConfig, TinyGPTForCausalLM, exist_ok=True)
+
+# Imported on first use, so that a program which only loads a model does not pay for them.
+_LAZY_MODULES = {
+    "evaluate": ".evaluation.evaluate",
+    "Score": ".evaluation.scoring",
+    "generate": ".sampling",
+    "MuonAdamW": ".training.optimizer",
+    "optimizer_and_schedule": ".training.optimizer",
+    "TrainResult": ".training.result",
+    "train": ".training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

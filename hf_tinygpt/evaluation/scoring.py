@@ -1,0 +1,68 @@
+"""How well a causal language model predicts a text."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+from transformers import PreTrainedModel
+
+from ..loading import inference, vocabulary_size
+from ..text.encoding import TokenStream
+
+BATCH_TOKENS = 2048
+BATCH_LOGITS = 2**25  # 128 MB in float32
+
+
+@dataclass(frozen=True)
+class Score:
+    bits_per_byte: float
+    loss: float  # nats per token, so comparable only between models that share a tokenizer
+    tokens: int
+    bytes: int  # of the text in UTF-8
+    context: int
+
+
+def score_stream(
+    predict: Callable[[Tensor], Tensor],
+    stream: TokenStream,
+    *,
+    text_bytes: int,
+    context: int,
+    vocab_size: int,
+    progress: bool = False,
+) -> Score:
+    """Score every token of the text once, in windows that do not overlap. `predict` maps ids to logits."""
+    ids, is_text = torch.from_numpy(stream.ids), torch.from_numpy(stream.is_text)
+    # With no start token, nothing predicts the first one: it costs a uniform guess.
+    nats = math.log(vocab_size) if is_text[0] else 0.0
+
+    span = context * max(1, min(BATCH_TOKENS, BATCH_LOGITS // vocab_size) // context)
+    predictions = len(ids) - 1
+    whole = predictions - predictions % context
+    spans = [(start, min(start + span, whole)) for start in range(0, whole, span)]
+    if whole < predictions:
+        spans.append((whole, predictions))
+    for start, end in tqdm(spans, desc="Scoring", unit="batch", delay=2, leave=False, disable=not progress):
+        logits = predict(ids[start:end].long().view(-1, min(context, end - start))).flatten(0, 1)
+        targets = ids[start + 1 : end + 1].long().masked_fill(~is_text[start + 1 : end + 1], -100)
+        nats += torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="sum").item()
+
+    tokens = int(stream.is_text.sum())
+    return Score(nats / math.log(2) / text_bytes, nats / tokens, tokens, text_bytes, context)
+
+
+def score_model(
+    model: PreTrainedModel, stream: TokenStream, *, text_bytes: int, context: int, progress: bool = False
+) -> Score:
+    with inference(model):
+        return score_stream(
+            lambda ids: model(input_ids=ids.to(model.device), use_cache=False).logits,
+            stream,
+            text_bytes=text_bytes,
+            context=context,
+            vocab_size=vocabulary_size(model),
+            progress=progress,
+        )

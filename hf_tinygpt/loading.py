@@ -1,0 +1,81 @@
+"""Open a model and its tokenizer from a folder or the Hub, running none of the code stored there."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+
+from .devices import choose_device
+from .errors import InputError
+from .terminal import without_library_bars
+from .text.tokenizer import load_tokenizer
+
+ModelSource = str | os.PathLike[str] | PreTrainedModel
+
+
+def open_model(
+    source: ModelSource, tokenizer: PreTrainedTokenizerBase | None, device: str | None
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load whichever of the model and the tokenizer was not given as an object."""
+    if isinstance(source, str | os.PathLike):
+        name = os.path.expanduser(source)
+        model = _load_model(name, choose_device(device))
+        return model, load_tokenizer(name) if tokenizer is None else tokenizer
+    if tokenizer is None:
+        raise InputError("A model given as an object needs its tokenizer too: pass tokenizer=.")
+    if device is not None:
+        raise InputError(f"device={device!r} applies to a model loaded by name. Move this one with model.to(...).")
+    return source, tokenizer
+
+
+def _load_model(name: str, device: torch.device) -> Any:
+    path = Path(name)
+    if path.is_file():
+        raise InputError(f"{name} is a file. Give the folder that holds the model's config.json.")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise InputError(f"{name} holds no model: it has no config.json. Give the --out folder of a finished run.")
+    try:
+        with without_library_bars():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                name,
+                trust_remote_code=False,
+                output_loading_info=True,
+                dtype=torch.float32 if device.type == "cpu" else "auto",  # half precision is slow on most CPUs
+            )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        problem = "could not be loaded" if path.is_dir() else "is not a folder, and could not be loaded from the Hub"
+        raise InputError(f"The model {name} {problem}: {str(error).splitlines()[0]}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}. Save it again.")
+    return model.to(device)
+
+
+def check_ids_fit(model: PreTrainedModel, largest_id: int) -> None:
+    rows = vocabulary_size(model)
+    if largest_id >= rows:
+        raise InputError(
+            f"The tokenizer gives id {largest_id}, but the model has only {rows} tokens. "
+            "Use the tokenizer that the model was trained with."
+        )
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+@contextlib.contextmanager
+def inference(model: PreTrainedModel) -> Iterator[None]:
+    """Turn off dropout and gradients, and hand the model back in the mode it came in."""
+    was_training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(was_training)

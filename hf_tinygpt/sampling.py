@@ -1,0 +1,135 @@
+"""Text from a prompt, piece by piece."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.generation.streamers import BaseStreamer
+
+from .errors import InputError
+from .loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size
+from .model.configuration_tinygpt import TinyGPTConfig
+from .text.encoding import check_lossless
+from .text.reading import check_unicode
+
+DEFAULT_NEW_TOKENS = 200
+SEED_LIMIT = 2**32  # NumPy's, which Trainer seeds too
+GREEDY_BELOW = 1e-6  # dividing by a smaller temperature can overflow
+
+
+class TextEmitter(BaseStreamer):
+    """Passes on new text as soon as it is whole. The library's streamer waits for a space, which some scripts lack."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, emit: Callable[[str], None]) -> None:
+        self.tokenizer = tokenizer
+        self.emit = emit
+        self.shown: list[int] | None = None  # how a token decodes can depend on those before it
+        self.pending: list[int] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.shown is None:
+            self.shown = value.flatten().tolist()  # the prompt
+            return
+        self.pending += value.flatten().tolist()
+        text = self._pending_text()
+        if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):  # otherwise a character is still incomplete
+            self.emit(text)
+            self.shown, self.pending = self.pending, []
+
+    def end(self) -> None:
+        if text := self._pending_text():
+            self.emit(text)
+
+    def _pending_text(self) -> str:
+        shown = self.shown or []
+        before, after = self.tokenizer.batch_decode(
+            [shown, shown + self.pending], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        if after.startswith(before):
+            return after[len(before) :]
+        # A stray byte makes byte-fallback decoders garble the bytes before it too.
+        return str(self.tokenizer.decode(self.pending, skip_special_tokens=True))
+
+
+def generate(
+    model: ModelSource,
+    prompt: str = "",
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    max_new_tokens: int = DEFAULT_NEW_TOKENS,
+    temperature: float | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    max_time: float | None = None,
+    on_text: Callable[[str], None] | None = None,
+) -> str:
+    """Return the prompt and its continuation. `on_text` receives the same text in pieces, as it is made.
+
+    `model` is a folder, a Hub id, or a model object given with its `tokenizer`. Temperature 0 is greedy, and the
+    default is the model's own. `max_time` is in seconds.
+    """
+    _check_settings(max_new_tokens, temperature, seed)
+    check_unicode(prompt, "The prompt")
+    model, tokenizer = open_model(model, tokenizer, device)
+    ids = _prompt_ids(model, tokenizer, prompt)
+    _check_room(model, len(ids), max_new_tokens)
+
+    greedy = temperature is not None and temperature < GREEDY_BELOW
+    settings: dict[str, Any] = {"do_sample": not greedy, "max_new_tokens": max_new_tokens, "max_time": max_time}
+    if temperature is not None and not greedy:
+        settings["temperature"] = float(temperature)
+    if spare_rows := range(max(tokenizer.get_vocab().values()) + 1, vocabulary_size(model)):
+        settings["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *spare_rows]
+
+    pieces: list[str] = []
+
+    def emit(text: str) -> None:
+        pieces.append(text)
+        if on_text is not None:
+            on_text(text)
+
+    emit(prompt)
+    if seed is not None:
+        torch.manual_seed(seed)
+    input_ids = torch.tensor([ids], device=model.device)
+    with inference(model):
+        model.generate(  # type: ignore[operator]
+            input_ids, attention_mask=torch.ones_like(input_ids), streamer=TextEmitter(tokenizer, emit), **settings
+        )
+    return "".join(pieces)
+
+
+def _check_settings(max_new_tokens: int, temperature: float | None, seed: int | None) -> None:
+    problems = []
+    if max_new_tokens < 1:
+        problems.append(f"--max-new-tokens is {max_new_tokens}; it must be at least 1.")
+    if temperature is not None and not 0 <= temperature < math.inf:
+        problems.append(f"--temperature is {temperature}; it must be 0 (greedy) or a positive number.")
+    if seed is not None and not 0 <= seed < SEED_LIMIT:
+        problems.append(f"--seed is {seed}; it must be from 0 to {SEED_LIMIT - 1}.")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _prompt_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    check_lossless(tokenizer, [prompt])
+    ids = tokenizer(prompt, split_special_tokens=True, verbose=False)["input_ids"]
+    if not ids:
+        candidates = (model.generation_config.bos_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
+        ids = [token for token in candidates if token is not None][:1]
+    if not ids:
+        raise InputError("This model has no start token, so it needs some text to continue. Give --prompt.")
+    check_ids_fit(model, max(ids))
+    return ids
+
+
+def _check_room(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> None:
+    """Other architectures crash or drift past their window, where ours slide it."""
+    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if model.config.model_type != TinyGPTConfig.model_type and window and 0 < window < prompt_tokens + new_tokens - 1:
+        raise InputError(
+            f"The prompt's {prompt_tokens} tokens and --max-new-tokens {new_tokens} do not fit this "
+            f"{model.config.model_type} model's window of {window} tokens. Lower one of them."
+        )

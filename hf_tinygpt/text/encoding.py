@@ -1,0 +1,114 @@
+"""Documents to one stream of token ids, with any tokenizer."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import InputError
+from .tokenizer import start_token_id
+
+# A long document is encoded in pieces: they run in parallel, and the tokenizer needs some 100 bytes for each token.
+PIECE_CHARACTERS = 16_000
+BATCH_CHARACTERS = 500_000
+BATCH_PIECES = 4096
+CUT_CONTEXT = 100  # characters on each side that a cut is tested with
+CUT_ATTEMPTS = 16
+_WORD_END = re.compile(r"(?<=\w)\W")
+
+
+@dataclass(frozen=True)
+class TokenStream:
+    """Documents one after another, each between the tokenizer's start and end tokens where it has them."""
+
+    ids: NDArray[np.int32]
+    is_text: NDArray[np.bool_]  # False at those markers
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def encode_documents(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> TokenStream:
+    start, end = start_token_id(tokenizer), tokenizer.eos_token_id
+    opening = [] if start is None else [start]
+    closing = [] if end is None else [end]
+    between = opening if start == end else closing + opening
+
+    chunks, length = [], 0
+    markers: list[int] = []
+    for batch in _batches(_pieces(tokenizer, documents)):
+        ids: list[int] = []
+        for (_, begins_document), piece_ids in zip(batch, _encode(tokenizer, [text for text, _ in batch]), strict=True):
+            if begins_document:
+                marker = between if length or ids else opening
+                markers += range(length + len(ids), length + len(ids) + len(marker))
+                ids += marker
+            ids += piece_ids
+        chunks.append(np.array(ids, dtype=np.int32))
+        length += len(ids)
+
+    is_text = np.arange(length + len(closing), dtype=np.int32) < length
+    is_text[markers] = False
+    return TokenStream(np.concatenate([*chunks, np.array(closing, dtype=np.int32)]), is_text)
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    # Splitting special tokens keeps a literal end-of-text marker in the corpus as text.
+    return tokenizer(
+        texts, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
+    )["input_ids"]
+
+
+def _pieces(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> Iterator[tuple[str, bool]]:
+    """Each piece of each document, and whether it is the document's first."""
+    for text in documents:
+        targets = range(PIECE_CHARACTERS, len(text) - PIECE_CHARACTERS // 2, PIECE_CHARACTERS)
+        cuts = [cut for target in targets if (cut := _harmless_cut(tokenizer, text, target)) is not None]
+        for start, end in itertools.pairwise([0, *cuts, len(text)]):
+            yield text[start:end], start == 0
+
+
+def _harmless_cut(tokenizer: PreTrainedTokenizerBase, text: str, target: int) -> int | None:
+    """A place soon after `target` where cutting leaves the tokens around it unchanged."""
+    word_ends = (match.start() for match in _WORD_END.finditer(text, target, target + PIECE_CHARACTERS // 4))
+    for cut in itertools.islice(itertools.chain(word_ends, itertools.count(target)), CUT_ATTEMPTS):
+        before, after = text[cut - CUT_CONTEXT : cut], text[cut : cut + CUT_CONTEXT]
+        left, right, joined = _encode(tokenizer, [before, after, before + after])
+        if left + right == joined:
+            return cut
+    return None
+
+
+def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[0])
+        if size >= BATCH_CHARACTERS or len(batch) >= BATCH_PIECES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> None:
+    """Refuse text with characters that the tokenizer would drop or replace by its unknown token."""
+    characters = sorted(set().union(*documents))
+    if not characters:
+        return
+    # Tested between two letters, since some tokenizers strip white space at the ends.
+    letter = next((character for character in characters if character.isalnum()), "")
+    *with_character, without = _encode(tokenizer, [letter + middle + letter for middle in [*characters, ""]])
+    unknown = tokenizer.unk_token_id
+    lost = [
+        character
+        for character, ids in zip(characters, with_character, strict=True)
+        if ids == without or ids.count(unknown) > (0 if character == letter else without.count(unknown))
+    ]
+    if lost:
+        shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
+        raise InputError(f"The tokenizer cannot encode these characters: {shown}. Remove them, or use another one.")

@@ -1,0 +1,98 @@
+"""Make and load tokenizers. Ours are plain `tokenizers` files, and encode any text without loss."""
+
+import os
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ..errors import InputError
+
+END_OF_TEXT = "<|endoftext|>"
+PADDING = "<|pad|>"  # not END_OF_TEXT: collators drop the labels of padding, and samples would then never end
+MIN_BPE_VOCABULARY = 258  # every byte, and the two tokens above
+
+# The word boundaries that llama.cpp knows as `qwen35`. Unlike GPT-2's, they keep line breaks with the punctuation
+# before them (2% fewer bits per byte on Shakespeare) and combining marks with their letters.
+WORD_PATTERN = "|".join(
+    [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+TRAINING_PIECE = 1000  # bounds the length of a "word" in text without spaces, where merging is quadratic
+MAX_TOKEN_BYTES = 32  # so that a repeated passage cannot become one token
+
+
+def train_bpe(documents: list[str], vocab_size: int) -> PreTrainedTokenizerBase:
+    """Byte-level BPE with at most `vocab_size` tokens; fewer if the text runs out of repeated pairs."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(WORD_PATTERN), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        max_token_length=MAX_TOKEN_BYTES,
+        special_tokens=[END_OF_TEXT, PADDING],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    pieces = (text[at : at + TRAINING_PIECE] for text in documents for at in range(0, len(text), TRAINING_PIECE))
+    tokenizer.train_from_iterator(pieces, trainer)
+    return _wrap(tokenizer)
+
+
+def train_characters(documents: list[str]) -> PreTrainedTokenizerBase:
+    """One token for each character of the text. Any other character is spelt as its UTF-8 bytes."""
+    tokens = [END_OF_TEXT, PADDING, *sorted(set().union(*documents)), *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return _wrap(tokenizer)
+
+
+def _wrap(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=END_OF_TEXT,
+        eos_token=END_OF_TEXT,
+        pad_token=PADDING,
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """A tokenizer from a folder, a `tokenizer.json` or the Hub."""
+    try:
+        if os.path.isfile(name):
+            return PreTrainedTokenizerFast(tokenizer_file=name)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` reports a bad file as a bare Exception
+        raise InputError(
+            f"No tokenizer could be loaded from {name}. It must be a folder with tokenizer files, a tokenizer.json "
+            f"or a Hub id. ({str(error).strip().splitlines()[0]})"
+        ) from error
+
+
+def borrow_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """Another model's tokenizer, with the tokens that training needs added where it lacks them."""
+    tokenizer = load_tokenizer(name)
+    tokenizer.chat_template = None  # the new model has never seen that format
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": END_OF_TEXT})
+    if tokenizer.pad_token in (None, tokenizer.eos_token):
+        tokenizer.add_special_tokens({"pad_token": PADDING})
+    return tokenizer
+
+
+def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id

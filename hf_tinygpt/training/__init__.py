@@ -1,0 +1,1 @@
+"""From documents and a budget to a trained model folder."""

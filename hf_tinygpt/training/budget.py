@@ -1,0 +1,73 @@
+"""Fit a run to a time budget: the clock, the machine's speed, and the pacing of the schedule."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from .schedule import PLATEAU_SHARE, WARMUP_STEPS, Schedule
+
+TARGET_SHARE = 0.97  # of the budget, which leaves room for drift that is too small to change the plan
+DRIFT_OF_BUDGET = 0.02
+DRIFT_OF_TIME_LEFT = 0.15  # early on, the machine's noise has time to average out
+PROBE_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class Clock:
+    started: float  # by `time.perf_counter`
+    budget: float | None  # seconds; None for a run by steps
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def left(self) -> float:
+        return float("inf") if self.budget is None else TARGET_SHARE * self.budget - self.elapsed()
+
+
+def measure_flops(device: torch.device) -> float:
+    """Floating-point operations per second, in a matrix product shaped like those of a model that suits the device."""
+    tokens, width = (1024, 128) if device.type == "cpu" else (8192, 384)
+    inputs, weight = torch.ones(tokens, width, device=device), torch.ones(width, 4 * width, device=device)
+    timings: list[float] = []
+    while len(timings) < 3 or sum(timings[1:]) < PROBE_SECONDS:  # the first call starts threads or a GPU context
+        start = time.perf_counter()
+        (inputs @ weight)[0, 0].item()  # reading a value waits for a GPU to finish
+        timings.append(time.perf_counter() - start)
+    return 8 * tokens * width**2 / sorted(timings)[len(timings) // 4]
+
+
+class Pacer:
+    """Decides, from the times of the steps so far, when the rate starts to fall and at which step the run ends."""
+
+    def __init__(self, clock: Clock, max_steps: int, closing_steps: float, closing_seconds: float) -> None:
+        """Scoring and saving will take as long as `closing_steps` training steps, plus `closing_seconds`."""
+        self.clock = clock
+        self.max_steps = max_steps
+        self.closing_steps = closing_steps
+        self.closing_seconds = closing_seconds
+        self.schedule = Schedule()
+        self.end = max_steps
+        self._times: list[float] = []
+
+    def start(self) -> None:
+        self._times = [self.clock.elapsed()]
+
+    def step_done(self) -> None:
+        self._times.append(self.clock.elapsed())
+        step = len(self._times) - 1
+        recent = min(max(1, step - 1), max(WARMUP_STEPS, step // 4))  # leaves out the slow first step
+        step_seconds = max(1e-9, self._times[-1] - self._times[-1 - recent]) / recent
+        left = self.clock.left() - self.closing_seconds - self.closing_steps * step_seconds
+        reachable = min(self.max_steps, step + max(0, int(left / step_seconds)))
+        if step == 1 and self.clock.left() > step_seconds:
+            reachable = max(reachable, min(2, self.max_steps))  # one step says too little to give up on
+
+        falling = bool(self.schedule.legs)
+        drift = abs(reachable - self.end) * step_seconds
+        tolerance = max(DRIFT_OF_BUDGET * (self.clock.budget or 0), DRIFT_OF_TIME_LEFT * left)
+        if falling and (drift <= tolerance or step >= self.end):
+            return
+        self.end = reachable
+        if step < reachable and (falling or step >= max(2, PLATEAU_SHARE * reachable)):
+            self.schedule.legs.append((step, reachable))

@@ -1,0 +1,72 @@
+"""A run's `TinyGPTConfig`: the preset, under the `--config` file, under the size options."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import InputError
+from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
+from ..text.reading import read_text
+from ..text.tokenizer import start_token_id
+from .options import TrainOptions
+
+MAX_PARAMETERS = 1_000_000_000  # far above GPT-2's 124M; it catches a slip before memory runs out
+FIELD_OF_OPTION = {
+    "context": "max_position_embeddings",
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "vocab_size": "vocab_size",
+}
+# What a saved config.json says about that model's files and tokenizer, which a new run has its own of.
+_NOT_SWITCHES = ("model_type", "architectures", "auto_map", "transformers_version", "dtype", *TOKEN_ID_FIELDS)
+
+
+def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any]]:
+    """The options with the file's sizes filled in where they were not given, and the file's other fields."""
+    if options.config is None:
+        return options, {}
+    try:
+        fields = json.loads(read_text(Path(options.config)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"--config {options.config} is not valid JSON: {error}.") from error
+    if not isinstance(fields, dict):
+        raise InputError(f'--config {options.config} must hold one JSON object, such as {{"hidden_act": "gelu"}}.')
+
+    sizes = {option: fields.pop(field) for option, field in FIELD_OF_OPTION.items() if field in fields}
+    if options.tokenizer != "bpe":
+        sizes.pop("vocab_size", None)
+    switches = {name: value for name, value in fields.items() if name not in _NOT_SWITCHES}
+    try:
+        return TrainOptions.from_keywords(sizes | options.given()), switches
+    except InputError as error:
+        raise InputError(f"In --config {options.config}: {error}") from error
+
+
+def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TinyGPTConfig:
+    sizes = {field: getattr(sized, option) for option, field in FIELD_OF_OPTION.items()}
+    tokenizer_fields = {
+        "vocab_size": max(tokenizer.get_vocab().values()) + 1,
+        "bos_token_id": start_token_id(tokenizer),
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    try:
+        config = TinyGPTConfig.from_preset(sized.preset, **switches | sizes | tokenizer_fields)
+    except Exception as error:  # the library's own checks of a config do not raise ValueError
+        source = f" and --config {sized.config}" if sized.config else ""
+        raise InputError(f"--width {sized.width}, --heads {sized.heads}{source} make no model: {error}") from error
+    if (parameters := _matrix_parameters(config)) > MAX_PARAMETERS:
+        raise InputError(
+            f"The model would have about {parameters / 1e6:,.0f}M parameters; the limit is "
+            f"{MAX_PARAMETERS / 1e6:,.0f}M. Lower --width or --layers."
+        )
+    return config
+
+
+def _matrix_parameters(config: TinyGPTConfig) -> int:
+    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    mlp = (3 if config.gated_mlp else 2) * config.intermediate_size
+    return config.hidden_size * (config.num_hidden_layers * (attention + mlp) + config.vocab_size)

@@ -1,0 +1,135 @@
+"""Muon for the matrices inside the blocks and AdamW for the rest, as one optimizer."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import PreTrainedModel
+
+from ..model.modeling_tinygpt import TinyGPTAttention
+from .schedule import Schedule
+
+# Tuned on Shakespeare, at widths 96 and 128.
+DEFAULT_LR = 0.025
+DEFAULT_WEIGHT_DECAY = 0.1
+MOMENTUM = 0.9
+ADAMW_BETAS = (0.8, 0.95)
+ADAMW_RATE_RATIO = 6.0  # AdamW's rate is Muon's x this / width ** 0.5, since embeddings start that much smaller
+NEWTON_SCHULZ_STEPS = 3  # five were slower and no better
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # from Keller Jordan's Muon
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Push the singular values of a batch of wide matrices towards 1."""
+    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
+    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+    return matrices
+
+
+def _row_blocks(model: PreTrainedModel) -> dict[Tensor, list[int]]:
+    """Muon's weights, each with the heights of the separate matrices stacked in it."""
+    head = model.get_output_embeddings()
+    linear_layers = (module for module in model.modules() if isinstance(module, nn.Linear) and module is not head)
+    blocks: dict[Tensor, list[int]] = {layer.weight: [layer.out_features] for layer in linear_layers}
+    for module in model.modules():
+        # Orthogonalizing queries, keys and values apart gave 2% fewer bits per byte on Shakespeare.
+        if isinstance(module, TinyGPTAttention):
+            blocks[module.qkv_proj.weight] = [count * module.head_dim for count in module.head_counts]
+    return blocks
+
+
+class MuonAdamW(torch.optim.Optimizer):
+    """The optimizer of `train`. `lr` is Muon's rate, far above AdamW's usual ones; AdamW's is derived from it.
+
+    It works in float32 and batches matrices of one shape, where `torch.optim.Muon` casts each to bfloat16.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, lr: float = DEFAULT_LR, weight_decay: float = DEFAULT_WEIGHT_DECAY
+    ) -> None:
+        blocks = _row_blocks(model)
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        matrices = [parameter for parameter in trainable if parameter in blocks]
+        others = [parameter for parameter in trainable if parameter not in blocks]
+        # `fused` tells `load_state_dict` to keep step counts on the parameter's device.
+        adamw_group = {"lr": lr * ADAMW_RATE_RATIO * model.config.hidden_size**-0.5, "fused": True}
+        groups: list[dict[str, Any]] = [
+            {"params": matrices, "row_blocks": [blocks[matrix] for matrix in matrices]},
+            {"params": [parameter for parameter in others if parameter.ndim > 1], **adamw_group},
+            {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0, **adamw_group},
+        ]
+        super().__init__([group for group in groups if group["params"]], {"lr": lr, "weight_decay": weight_decay})
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                if "row_blocks" in group:
+                    self._muon_step(group)
+                else:
+                    self._adamw_step(group)
+        return loss
+
+    def _muon_step(self, group: dict[str, Any]) -> None:
+        batches = defaultdict(list)
+        for parameter, heights in zip(group["params"], group["row_blocks"], strict=True):
+            if parameter.grad is None:
+                continue
+            state = self.state[parameter]
+            if not state:
+                state["momentum"] = torch.zeros_like(parameter)
+            state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
+            nesterov = parameter.grad.lerp(state["momentum"], MOMENTUM).float()
+            parameter.mul_(1 - group["lr"] * group["weight_decay"])
+            for weight, direction in zip(parameter.split(heights), nesterov.split(heights), strict=True):
+                rows, columns = weight.shape
+                if rows > columns:
+                    weight, direction = weight.T, direction.T
+                batches[weight.shape, weight.device].append((weight, direction, max(1, rows / columns) ** 0.5))
+
+        for batch in batches.values():
+            updates = orthogonalize(torch.stack([direction for _, direction, _ in batch]))
+            for (weight, _, scale), update in zip(batch, updates, strict=True):
+                weight.add_(update, alpha=-group["lr"] * scale)
+
+    def _adamw_step(self, group: dict[str, Any]) -> None:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        adamw(
+            params=parameters,
+            grads=[parameter.grad for parameter in parameters],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            beta1=ADAMW_BETAS[0],
+            beta2=ADAMW_BETAS[1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-10,
+            maximize=False,
+        )
+
+
+def optimizer_and_schedule(
+    model: PreTrainedModel, steps: int, *, lr: float = DEFAULT_LR, weight_decay: float = DEFAULT_WEIGHT_DECAY
+) -> tuple[MuonAdamW, LambdaLR]:
+    """What `train` uses for a run of `steps` optimizer steps, as `Trainer(optimizers=...)` takes it."""
+    if steps < 1:
+        raise ValueError(f"steps={steps} must be at least 1: the number of optimizer steps in the whole run.")
+    optimizer = MuonAdamW(model, lr, weight_decay)
+    return optimizer, LambdaLR(optimizer, Schedule.for_steps(steps))

@@ -1,0 +1,159 @@
+"""Choose the vocabulary, the model's size and the regularisation from the amount of text and the budget.
+
+The constants were tuned on English, Russian, Chinese and Python text of 5 kB to 9 MB, in runs of 2 seconds to
+2 minutes on two CPU cores. The three largest shapes extend that trend, and are not tuned.
+"""
+
+import dataclasses
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..text.splitting import spread_sample
+from ..text.tokenizer import MIN_BPE_VOCABULARY
+from .options import TrainOptions
+
+
+class Shape(NamedTuple):
+    layers: int
+    width: int
+    context: int
+    batch_size: int
+    min_steps: int  # with fewer steps, the shape before it learns more in the same time
+    min_tokens: int  # with less text, the shape before it generalises as well
+
+
+SHAPES = (
+    Shape(1, 64, 64, 16, min_steps=0, min_tokens=0),
+    Shape(2, 96, 64, 16, min_steps=250, min_tokens=0),
+    Shape(3, 128, 128, 12, min_steps=750, min_tokens=100_000),
+    Shape(4, 160, 128, 16, min_steps=1500, min_tokens=300_000),
+    Shape(6, 256, 256, 16, min_steps=2500, min_tokens=1_000_000),
+    Shape(6, 384, 256, 32, min_steps=3500, min_tokens=3_000_000),
+    Shape(8, 512, 512, 16, min_steps=10_000, min_tokens=10_000_000),
+)
+HEAD_SIZE = 32
+
+MAX_PASSES = 25  # over the text, in a timed run; validation loss had stopped falling by then
+MIN_PLANNED_STEPS = 200  # what even a few lines of text need
+STEPS_PER_PASS = 40  # a short text gets smaller steps, to have at least this many
+SMALLEST_CONTEXT, SMALLEST_BATCH = 32, 8
+MAX_SHRINK_PER_STEP = 0.1
+
+MATMUL_EFFICIENCY = 0.6  # a step's speed, as a share of a bare matrix product's
+STEP_OVERHEAD_SECONDS, LAYER_OVERHEAD_SECONDS = 0.003, 0.001
+
+# For a first estimate, before there is a tokenizer.
+TYPICAL_BYTES_PER_TOKEN, TYPICAL_VOCABULARY = 2.7, 1536
+MAX_VOCABULARY = 16_384
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: int
+    width: int
+    heads: int
+    context: int
+    batch_size: int
+    weight_decay: float
+    expected_steps: int
+    max_steps: int
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.context
+
+    def pin(self, options: TrainOptions) -> TrainOptions:
+        choices = {name: value for name, value in vars(self).items() if hasattr(options, name)}
+        return dataclasses.replace(options, **choices)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """What a timed run has to spend."""
+
+    seconds: float
+    flops: float  # of a bare matrix product on its device
+
+    def steps(self, shape: Shape, vocab_size: int) -> int:
+        per_layer = 12 * shape.width + 2 * shape.context  # the matrices, then attention
+        flops = 6 * shape.batch_size * shape.context * shape.width * (shape.layers * per_layer + vocab_size)
+        overhead = STEP_OVERHEAD_SECONDS + shape.layers * LAYER_OVERHEAD_SECONDS
+        return max(1, int(self.seconds / (overhead + flops / (MATMUL_EFFICIENCY * self.flops))))
+
+
+def make_plan(options: TrainOptions, tokens: int, vocab_size: int, compute: Compute | None) -> Plan:
+    """The largest shape that both the budget and the text can fill. A run by steps does not depend on the machine."""
+    candidates = [_adapt(shape, options, tokens) for shape in SHAPES]
+    steps_of = {shape: compute.steps(shape, vocab_size) if compute else options.steps or 1 for shape in candidates}
+    shape = [shape for shape in candidates if steps_of[shape] >= shape.min_steps and tokens >= shape.min_tokens][-1]
+
+    steps_per_pass = tokens / (shape.batch_size * shape.context)
+    max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MAX_PASSES * steps_per_pass))
+    steps = min(steps_of[shape], max_steps)
+    decay = _shrink_per_step(steps, steps_per_pass) / options.lr
+    return Plan(
+        layers=shape.layers,
+        width=shape.width,
+        heads=options.heads or _choose_heads(shape.width),
+        context=shape.context,
+        batch_size=shape.batch_size,
+        weight_decay=min(10.0, float(f"{decay:.2g}")) if options.weight_decay is None else options.weight_decay,
+        expected_steps=steps,
+        max_steps=max_steps,
+    )
+
+
+def check_context(options: TrainOptions, tokens: int) -> None:
+    if options.context and options.context > tokens:
+        raise InputError(
+            f"--context {options.context} is longer than the training text, which has {tokens} tokens. "
+            "Lower it, or give more text."
+        )
+
+
+def _adapt(shape: Shape, options: TrainOptions, tokens: int) -> Shape:
+    """The shape under the user's own choices, with smaller steps for a short text."""
+    most = tokens // STEPS_PER_PASS
+    step_tokens = min(shape.batch_size * shape.context, most)
+    context = options.context or min(
+        tokens, shape.context if most >= SMALLEST_BATCH * shape.context else SMALLEST_CONTEXT
+    )
+    even_heads = 2 * (options.heads or 1)  # rotary positions need an even head size
+    return shape._replace(
+        layers=options.layers or shape.layers,
+        width=options.width or even_heads * math.ceil(shape.width / even_heads),
+        context=context,
+        batch_size=options.batch_size or max(1, max(step_tokens, SMALLEST_BATCH * SMALLEST_CONTEXT) // context),
+    )
+
+
+def _choose_heads(width: int) -> int:
+    counts = [heads for heads in range(1, width // 2 + 1) if width % (2 * heads) == 0] or [1]
+    return min(counts, key=lambda heads: abs(math.log(width / heads / HEAD_SIZE)))
+
+
+def _shrink_per_step(steps: int, steps_per_pass: float) -> float:
+    """Weight decay times rate. Forgetting within about one pass over the text beat dropout at every size tried."""
+    strength = min(2.0, max(0.7, math.sqrt(steps / steps_per_pass / 8)))
+    return min(MAX_SHRINK_PER_STEP, strength / min(steps_per_pass, max(steps, 1000)))
+
+
+def expected_bytes(options: TrainOptions, text_bytes: int, compute: Compute | None) -> int:
+    """Roughly how much text the run will get through, counting every pass."""
+    bytes_per_token = 1 if options.tokenizer == "char" else TYPICAL_BYTES_PER_TOKEN
+    tokens = math.ceil(text_bytes / bytes_per_token)
+    plan = make_plan(options, tokens, options.vocab_size or TYPICAL_VOCABULARY, compute)
+    return int(plan.expected_steps * plan.step_tokens * bytes_per_token)
+
+
+def choose_vocab_size(documents: list[str], text_bytes: int, bytes_to_read: int) -> int:
+    """Longer tokens get through more text in the time, but rare ones overfit once the text is read many times."""
+    passes = min(4.0, max(1.0, bytes_to_read / text_bytes))
+    merges = 1.6 * math.sqrt(min(text_bytes, bytes_to_read) / passes)
+    # Outside ASCII, a common character takes a merge of its own before it is even one token.
+    counts = Counter("".join(spread_sample(documents, min(200_000, max(1000, bytes_to_read // 3)))))
+    merges += sum(not character.isascii() and count >= 8 for character, count in counts.items())
+    return min(MAX_VOCABULARY, 64 * math.ceil((MIN_BPE_VOCABULARY + merges) / 64))

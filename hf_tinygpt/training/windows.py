@@ -1,0 +1,56 @@
+"""The order in which training reads the tokens."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+RARE_COUNT = 2
+RARE_START_EVERY = 8
+COUNTED_TOKENS = 10_000_000
+
+
+class WindowDataset(torch.utils.data.Dataset[NDArray[np.int32]]):
+    """Windows of `context` + 1 tokens, to be read in order. Item i depends only on the seed and i.
+
+    Each epoch cuts the stream at a new offset and shuffles the windows, so every token is seen once before any twice.
+
+    Some windows start with a token that the text lacks or hardly has, in place of their own. Otherwise the model
+    never learns what follows such tokens, and answers an empty prompt or a new character with more of them.
+    """
+
+    def __init__(self, ids: NDArray[np.int32], vocab_size: int, context: int, length: int, seed: int) -> None:
+        self.ids = ids
+        self.context = context
+        self.length = length
+        self.seed = seed
+        self.windows_per_epoch = -(-len(ids) // context)
+        counts = np.bincount(ids[:: -(-len(ids) // COUNTED_TOKENS)], minlength=vocab_size)
+        self.rare_tokens = np.random.default_rng(seed).permutation(np.flatnonzero(counts <= RARE_COUNT))
+        self._epoch = -1
+        self._starts = np.empty(0, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> NDArray[np.int32]:
+        if not 0 <= index < self.length:
+            raise IndexError(index)
+        epoch, place = divmod(index, self.windows_per_epoch)
+        if epoch != self._epoch:
+            random = np.random.default_rng([self.seed, epoch])
+            offset = random.integers(self.context)
+            self._epoch, self._starts = epoch, offset + self.context * random.permutation(self.windows_per_epoch)
+        # Wrapping round treats the ends of the stream like the rest.
+        window = self.ids.take(np.arange(self.context + 1) + self._starts[place], mode="wrap")
+        turn, skipped = divmod(index, RARE_START_EVERY)
+        if not skipped and len(self.rare_tokens):
+            window[0] = self.rare_tokens[turn % len(self.rare_tokens)]
+        return window
+
+
+def collate_windows(windows: list[NDArray[np.int32]]) -> dict[str, Tensor]:
+    batch = torch.from_numpy(np.stack(windows)).long()
+    inputs, targets = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
+    # With `labels` alone, the last position would have nothing to predict.
+    return {"input_ids": inputs, "labels": inputs, "shift_labels": targets}
