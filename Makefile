@@ -1,0 +1,33 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+OLDEST_TRANSFORMERS := 5.24.0
+
+.PHONY: demo test test-oldest lint
+
+demo: $(VENV)/installed
+	$(BIN)/tinygpt train --demo --out demo --overwrite
+
+# ARGS=--everything adds the tests that need a network.
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+test-oldest: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS)
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
