@@ -1,0 +1,77 @@
+"""Models, text and processes that many tests share."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+PRESETS = ["modern", "gpt2", "lecture", "lecture-tied", "femto"]
+TINY = {
+    "vocab_size": 61,
+    "hidden_size": 24,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 32,
+}
+
+
+def randomize(model, seed=0):
+    """Weights large enough that every token in the window changes the output, with no bias left at zero."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            parameter.copy_(1 + 0.2 * noise if is_gain else (0.1 if "embed_tokens" in name else 0.3) * noise)
+    return model.eval()
+
+
+def tiny_model(preset="modern", seed=0, **overrides):
+    return randomize(TinyGPTForCausalLM(TinyGPTConfig.from_preset(preset, **TINY | overrides)), seed)
+
+
+def random_ids(*shape, seed=1):
+    return torch.randint(3, TINY["vocab_size"], shape, generator=torch.Generator().manual_seed(seed))
+
+
+def padded(rows, side="left"):
+    """Rows of unequal length as ids and a mask."""
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    return ids, (ids != 0).long()
+
+
+def prose(characters, seed=0):
+    """Sentences from a small grammar, so that a model has something to learn and no passage repeats."""
+    draw = random.Random(seed).choice
+    people = ["The miller", "A sailor", "Old Anna", "The king", "Her brother", "Nobody", "The young cook"]
+    verbs = ["carried", "found", "painted", "sold", "remembered", "lost", "wanted", "mended"]
+    things = ["a lantern", "the red boat", "three apples", "his winter coat", "the map", "an iron key"]
+    places = ["by the river", "at the market", "before dawn", "under the bridge", "in the rain", "on Sunday"]
+    lines, length = [], 0
+    while length < characters:
+        lines.append(f"{draw(people)} {draw(verbs)} {draw(things)} {draw(places)}{draw('..,!?')}\n")
+        length += len(lines[-1])
+    return "".join(lines)[:characters]
+
+
+def run_python(*arguments, cwd, python=sys.executable, **environment):
+    """Standard output of a new, offline Python process, which must succeed."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(cwd / "modules")} | environment
+    done = subprocess.run(
+        [python, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

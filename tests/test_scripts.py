@@ -1,0 +1,40 @@
+"""That the benchmarks run and compare the right things. Their timings are never asserted."""
+
+import sys
+
+import pytest
+
+import benchmark_generation
+import benchmark_training
+import hf_tinygpt
+import yardstick
+
+
+def test_the_yardstick_follows_the_published_recipe():
+    assert sum(weight.numel() for weight in yardstick.CharacterGPT(65).parameters()) == 804_096
+    assert [yardstick.learning_rate(step) for step in (0, 100, 1050, 2000)] == pytest.approx(
+        [1e-3 / 101, 1e-3, 5.5e-4, 1e-4]
+    )
+
+
+def test_the_training_benchmark_keeps_the_scored_text_from_train(book, monkeypatch, capsys):
+    given, real_train = [], hf_tinygpt.train
+
+    def train(file, **options):
+        given.append(file.read_text())
+        return real_train(file, **options)
+
+    monkeypatch.setattr(hf_tinygpt, "train", train)
+    monkeypatch.setattr(benchmark_training, "in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(sys, "argv", ["benchmark", str(book), "--yardstick-steps", "20", "--divisors", "1"])
+    benchmark_training.main()
+    assert given == [book.read_text()[:54_000]]
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [row[1].strip() for row in rows] == ["Yardstick", "train, T/1"]
+    assert all(0 < float(row[4]) < 8 for row in rows)
+
+
+def test_the_generation_benchmark_reports_each_size(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--tokens", "2"])
+    benchmark_generation.main()
+    assert capsys.readouterr().out.count("x)") == 4 * len(benchmark_generation.SHAPES)

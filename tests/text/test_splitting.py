@@ -1,0 +1,61 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_tinygpt import InputError
+from hf_tinygpt.text.splitting import split_documents, spread_sample
+from support import prose
+
+
+def test_one_document_gives_up_whole_lines_from_its_middle():
+    text = prose(100_000)
+    split = split_documents([text])
+    [training], [validation] = split.training, split.validation
+    assert text.replace(validation, "") == training
+    assert 4500 < len(validation) < 5500
+    assert text[text.index(validation) - 1] == validation[-1] == "\n"
+    assert split.repeated_share() < 0.05
+
+
+def test_a_document_given_twice_does_not_leak():
+    split = split_documents([prose(5000)] * 2 + [prose(5000, seed=1)])
+    assert not any(held_out in text for held_out in split.validation for text in split.training)
+
+
+def test_many_documents_are_held_out_whole_with_all_their_copies():
+    documents = [prose(200, seed) for seed in range(100)] * 2
+    split = split_documents(documents)
+    assert len(split.validation) == 5
+    assert set(split.validation).isdisjoint(split.training)
+    assert Counter(split.training + 2 * split.validation) == Counter(documents)
+
+
+def test_a_few_short_documents_repeated_stay_whole_and_the_repeat_is_seen():
+    split = split_documents(["the cat sat", "on the mat"] * 50)
+    assert set(split.training) == {"the cat sat", "on the mat"}
+    assert split.repeated_share() == 1
+
+
+def test_given_validation_documents_leave_the_training_text():
+    assert split_documents(["one", "two"], ["two", "three"]).training == ["one"]
+    with pytest.raises(InputError, match="--val holds all"):
+        split_documents(["one"], ["one"])
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=50).filter(lambda lengths: sum(lengths) >= 100))
+def test_any_documents_split_into_two_sides_and_lose_nothing(lengths):
+    documents = [f"{index}{prose(length, index)}" for index, length in enumerate(lengths)]
+    split = split_documents(documents)
+    assert all(split.validation)
+    assert 0 < len("".join(split.validation)) <= 0.15 * len("".join(documents))
+    assert Counter("".join(split.training + split.validation)) == Counter("".join(documents))
+
+
+@given(st.integers(1, 300), st.integers(1000, 20_000))
+def test_a_sample_has_about_the_size_asked_for_from_all_over(count, limit):
+    documents = [letter * (30_000 // count) for letter in "abc" for _ in range(count)]
+    counts = Counter("".join(spread_sample(documents, limit)))
+    assert limit * 0.85 <= counts.total() <= limit * 1.15
+    assert min(counts[letter] for letter in "abc") >= limit / 8

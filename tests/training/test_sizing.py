@@ -1,0 +1,68 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_tinygpt import TinyGPTConfig
+from hf_tinygpt.training.options import TrainOptions
+from hf_tinygpt.training.sizing import Compute, choose_vocab_size, make_plan
+from hf_tinygpt.training.windows import WindowDataset
+from support import prose
+
+LAPTOP = 2e11
+sizes = st.floats(1.5, 9).map(lambda exponent: int(10**exponent))
+budgets = st.floats(-1, 5).map(lambda exponent: 10**exponent)
+
+
+def weights(tokens, seconds):
+    plan = make_plan(TrainOptions(), tokens, 1024, Compute(seconds, LAPTOP))
+    return plan.layers * plan.width**2
+
+
+@given(sizes, budgets)
+def test_more_time_never_gives_a_smaller_model(tokens, seconds):
+    assert weights(tokens, seconds) <= weights(tokens, 3 * seconds)
+
+
+def test_a_larger_model_needs_both_text_and_time():
+    assert weights(10**8, 3) == weights(10**6, 3) < weights(10**6, 300) < weights(10**8, 10**5)
+    assert weights(20_000, 10**5) < weights(10**6, 300)
+
+
+@given(sizes, budgets, st.none() | st.integers(1, 12), st.none() | st.integers(1, 9), st.none() | st.integers(1, 30))
+def test_any_plan_keeps_what_was_pinned_and_makes_a_model(tokens, seconds, heads, layers, context):
+    options = TrainOptions(heads=heads, layers=layers, context=context)
+    plan = make_plan(options, tokens, 500, Compute(seconds, LAPTOP))
+    assert (heads or plan.heads, layers or plan.layers, context or plan.context) == (
+        plan.heads,
+        plan.layers,
+        plan.context,
+    )
+    assert plan.context <= tokens
+    assert 0 < plan.weight_decay * options.lr <= 0.11
+    assert TinyGPTConfig(hidden_size=plan.width, num_attention_heads=plan.heads).head_dim >= 6
+
+
+@given(st.integers(1, 500))
+def test_any_even_width_gets_heads_that_fit(half):
+    plan = make_plan(TrainOptions(width=2 * half, steps=10), 10_000, 500, None)
+    assert TinyGPTConfig(hidden_size=2 * half, num_attention_heads=plan.heads).head_dim % 2 == 0
+
+
+def test_the_vocabulary_follows_the_text_the_budget_and_the_script():
+    latin, chinese = [prose(100_000)], ["".join(map(chr, range(0x4E00, 0x4E00 + 2000))) * 20]
+    assert choose_vocab_size(latin, 10**4, 10**6) < choose_vocab_size(latin, 10**6, 10**6)
+    assert choose_vocab_size(latin, 10**8, 10**5) < choose_vocab_size(latin, 10**8, 10**7)
+    assert choose_vocab_size(chinese, 10**6, 10**6) > choose_vocab_size(latin, 10**6, 10**6) + 1900
+
+
+@given(st.integers(20, 500), st.integers(1, 20), st.integers(0, 9))
+def test_each_pass_predicts_every_token_and_the_order_depends_only_on_the_seed(tokens, context, seed):
+    def windows(order, seed=seed):
+        dataset = WindowDataset(np.arange(tokens, dtype=np.int32), tokens, context, 10**6, seed)
+        return np.stack([dataset[index] for index in order])
+
+    per_pass = -(-tokens // context)
+    both = windows(range(2 * per_pass))
+    assert (np.diff(both[:, 1:]) % tokens == 1).all()
+    assert set(both[:per_pass, 1:].flat) == set(both[per_pass:, 1:].flat) == set(range(tokens))
+    assert (windows(reversed(range(2 * per_pass)))[::-1] == both).all()

@@ -1,0 +1,261 @@
+import inspect
+import json
+import os
+import shlex
+import socket
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_tinygpt
+from hf_tinygpt import InputError, train
+from hf_tinygpt.text.splitting import split_documents
+from hf_tinygpt.training import corpus
+from hf_tinygpt.training.folder import MODEL_FILES
+from support import PRESETS, prose, run_python
+
+QUICK = {"steps": 5, "device": "cpu"}
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def record(folder):
+    return json.loads((folder / "_run" / "run.json").read_text())
+
+
+def test_the_folder_is_the_returned_model_and_holds_nothing_private(trained, book):
+    assert {entry.name for entry in trained.out.iterdir()} == {*MODEL_FILES, "_run"}
+    for name in MODEL_FILES:
+        assert book.parent.parent.name.encode() not in (trained.out / name).read_bytes()
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(trained.out), AutoTokenizer.from_pretrained(trained.out)
+    inputs = tokenizer("The king sold", return_tensors="pt")
+    assert torch.equal(model(**inputs).logits, trained.model(**inputs).logits)
+    assert (model.config.use_cache, trained.model.training, tokenizer.model_max_length) == (True, False, 32)
+    assert model.config.vocab_size == len(tokenizer)
+
+
+def test_it_learns_and_reports_the_score_of_the_held_out_text(trained, book):
+    # The grammar has 10.9 bits in a line of 46 bytes: 0.24 bits per byte is the best possible.
+    assert 0.2 < trained.metrics["bits_per_byte"] < 0.35
+    held_out = split_documents([book.read_text()]).validation
+    score = hf_tinygpt.evaluate(trained.out, texts=held_out, device="cpu")
+    assert trained.metrics["bits_per_byte"] == pytest.approx(score.bits_per_byte)
+    assert record(trained.out)["metrics"] == trained.metrics
+
+
+def test_every_step_is_in_the_metrics_file(trained):
+    rows = [json.loads(line) for line in (trained.out / "_run" / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == list(range(1, 121))
+    assert set(rows[0]) == {"step", "loss", "lr", "grad_norm", "trained_tokens", "seconds"}
+    assert rows[-1]["loss"] < rows[0]["loss"] / 3
+    assert [rows[step]["lr"] for step in (0, 30, 119)] == pytest.approx([0.0025, 0.025, 0.025 / 72])
+
+
+@pytest.mark.parametrize("tokenizer", ["bpe", "char"])
+def test_neither_the_tokenizer_nor_the_model_sees_the_validation_text(tokenizer):
+    text = prose(20_000)
+    [held_out] = split_documents([text]).validation
+    changed = text.replace(held_out, held_out.replace("e", "ж"))
+    first, second = (train(texts=[each], tokenizer=tokenizer, **QUICK) for each in (text, changed))
+    assert first.tokenizer.get_vocab() == second.tokenizer.get_vocab()
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
+    assert first.metrics["loss"] < second.metrics["loss"]
+
+
+def test_given_validation_text_is_scored_whole(book, tmp_path):
+    (other := tmp_path / "other.txt").write_bytes(prose(3000, seed=7).encode())
+    result = train(book, val=other, **QUICK)
+    assert result.metrics["bytes"] == 3000
+    assert result.metrics["loss"] == hf_tinygpt.evaluate(result.model, other, tokenizer=result.tokenizer).loss
+
+
+def test_an_unguarded_script_under_spawn_trains_once_and_repeats_this_process_bit_for_bit(book, tmp_path):
+    options = {"steps": 20, "seed": 3, "preset": "lecture", "device": "cpu"}
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing, hf_tinygpt\n"
+        "multiprocessing.set_start_method('spawn', force=True)\n"
+        f"print(hf_tinygpt.train({str(book)!r}, out='there', **{options}).metrics['steps'])\n"
+    )
+    assert run_python("script.py", cwd=tmp_path) == "20\n"
+    train(book, out=tmp_path / "here", **options)
+    train(book, out=tmp_path / "other", **options | {"seed": 4})
+    assert weights(tmp_path / "there") == weights(tmp_path / "here") != weights(tmp_path / "other")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="splits the command as a POSIX shell does")
+@pytest.mark.parametrize("budget", [["--time", "2s"], ["--time", "0.01s", "--tokenizer", "char"], ["--steps", "7"]])
+def test_the_recorded_command_repeats_any_run_bit_for_bit(budget, tinygpt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "it's a $book; (1).txt").write_text(prose(200_000))
+    (tmp_path / "switches.json").write_text('{"residual_dropout": 0.1}')
+    assert tinygpt("train", "*.txt", "--out", "my run", "--device", "cpu", "--config", "switches.json", *budget)[0] == 0
+    monkeypatch.chdir(tmp_path.parent)
+    program, *words = shlex.split(record(tmp_path / "my run")["command"])
+    assert (program, tinygpt(*words)[0]) == ("tinygpt", 0)
+    assert weights(tmp_path / "my run-again") == weights(tmp_path / "my run")
+
+
+def test_a_text_too_long_to_prepare_in_time_is_sampled_and_the_recorded_call_repeats_that(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(corpus, "PREPARATION_SHARE", 1e-6)
+    texts = [prose(1_500_000)]
+    result = train(texts=texts, out=tmp_path / "run", time="1s", device="cpu", quiet=True)
+    assert "preparing all of the text would use up" in capsys.readouterr().err
+    again = eval(result.command, {"hf_tinygpt": hf_tinygpt, "texts": texts})
+    assert weights(again.out) == weights(result.out)
+
+
+def test_a_budget_used_up_by_preparation_is_reported(book, capsys):
+    assert train(book, time=0.001, quiet=True).metrics["steps"] == 1
+    assert "preparing the text used up the 0.001 s budget" in capsys.readouterr().err
+
+
+def test_a_short_text_stops_early_and_says_so(capsys):
+    result = train(texts=[prose(1500)], time="1h", device="cpu")
+    assert result.metrics["steps"] == 200
+    assert "Stopped early" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("length", [100, 101, 300])
+@pytest.mark.parametrize("tokenizer", ["bpe", "char"])
+def test_the_shortest_texts_train(length, tokenizer):
+    assert 0 < train(texts=[prose(length)], tokenizer=tokenizer, **QUICK).metrics["bits_per_byte"] < 12
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_learns(preset, book):
+    result = train(book, preset=preset, steps=80, context=16, width=48, device="cpu")
+    assert result.model.config.hidden_act == hf_tinygpt.TinyGPTConfig.from_preset(preset).hidden_act
+    assert result.metrics["bits_per_byte"] < 0.5
+
+
+def test_documents_end_so_samples_stop_by_themselves():
+    sentences = prose(60_000).splitlines()
+    result = train(texts=sentences, steps=120, context=32, device="cpu")
+    for seed in range(5):
+        text = hf_tinygpt.generate(result.model, tokenizer=result.tokenizer, max_new_tokens=500, seed=seed)
+        assert 20 < len(text) < 120
+
+
+def test_options_win_over_the_config_file_which_wins_over_the_preset(book, trained, tmp_path):
+    fields = json.loads((trained.out / "config.json").read_text()) | {"hidden_act": "silu", "num_hidden_layers": 5}
+    (file := tmp_path / "config.json").write_text(json.dumps(fields), encoding="utf-8-sig")
+    result = train(book, config=file, preset="gpt2", layers=3, vocab_size=300, batch_size=2, **QUICK)
+    config = result.model.config
+    assert (config.hidden_act, config.num_hidden_layers, config.vocab_size) == ("silu", 3, 300)
+    assert result.metrics["trained_tokens"] == 5 * 2 * 32
+
+
+def test_another_models_tokenizer_can_be_used(book, trained, tmp_path):
+    result = train(texts=[prose(5000, seed=3)], tokenizer=trained.out, out=tmp_path, **QUICK)
+    assert result.tokenizer.get_vocab() == trained.tokenizer.get_vocab()
+    assert trained.out.name not in (tmp_path / "tokenizer_config.json").read_text()
+
+
+def test_it_needs_no_network_and_without_out_writes_nothing(book, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    attempts = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: attempts.append(address))
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: attempts.append(address))
+    assert train(book, **QUICK).out is None
+    assert (attempts, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_a_repetitive_text_gets_a_warning_about_its_score(capsys):
+    train(texts=[prose(500) * 40], quiet=True, **QUICK)
+    assert "validation score will be too good" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"time": "soon"}, r"--time is 'soon'.*45s"),
+        ({"time": -1}, r"--time is -1"),
+        ({"time": "1m", "steps": 5}, r"--time and --steps"),
+        ({"steps": 0, "lr": float("nan"), "preset": "big"}, r"(?s)--steps is 0.*--lr is nan.*--preset is 'big'"),
+        ({"steps": 2.5}, r"--steps is 2.5"),
+        ({"layer": 2}, r"'layer' is not an option.*'layers'"),
+        ({"vocab_size": 100}, r"--vocab-size is 100.*258"),
+        ({"vocab_size": 500, "tokenizer": "char"}, r"--vocab-size applies to --tokenizer bpe"),
+        ({"width": 50, "heads": 4}, r"--width 50, --heads 4.*multiple"),
+        ({"context": 60_000}, r"--context 60000 is longer than the training text"),
+        ({"steps": 5, "schedule": "5:2"}, r"--schedule is '5:2'"),
+        ({"device": "tpu"}, r"--device tpu is not available.*cpu"),
+        ({"val": "missing.txt"}, r"missing\.txt"),
+        ({"config": "missing.json"}, r"missing\.json"),
+        ({"demo": True}, r"--demo brings its own text"),
+        ({"layers": 200, "width": 8192}, r"parameters; the limit is"),
+    ],
+    ids=str,
+)
+def test_bad_options_are_named_and_nothing_is_written(options, message, book, tmp_path):
+    with pytest.raises(InputError, match=message):
+        train(book, out=tmp_path / "run", **options)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"hiden_act": "gelu"}', "hiden_act"), ("[]", "one JSON object"), ("{", "not valid JSON")],
+)
+def test_a_bad_config_file_is_named(content, message, book, tmp_path):
+    (file := tmp_path / "config.json").write_text(content)
+    with pytest.raises(InputError, match=message):
+        train(book, config=file, **QUICK)
+
+
+@pytest.mark.parametrize("length", [1, 64, 99])
+def test_too_little_text_says_how_much_is_needed(length):
+    with pytest.raises(InputError, match=f"has {length} characters.*at least 100"):
+        train(texts=[prose(length)])
+
+
+@pytest.mark.parametrize(("given", "seconds"), [("4.5s", 4.5), ("2m", 120), ("1h 30min", 5400), (7, 7), ("90", 90)])
+def test_durations(given, seconds):
+    assert hf_tinygpt.training.options.TrainOptions.from_keywords({"time": given}).seconds == seconds
+
+
+def test_nothing_is_overwritten_unasked_or_by_a_run_that_fails(book, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    train(book, out=tmp_path, **QUICK)
+    first = weights(tmp_path)
+    with pytest.raises(InputError, match="already holds a model"):
+        train(book, out=tmp_path, seed=1, **QUICK)
+
+    (explosive := tmp_path / "explosive.json").write_text('{"initializer_range": 1e30}')
+    with pytest.raises(InputError, match="diverged at step 1"):
+        train(book, out=tmp_path, overwrite=True, config=explosive, **QUICK)
+    assert weights(tmp_path) == first
+
+    train(book, out=tmp_path, overwrite=True, seed=1, **QUICK)
+    assert weights(tmp_path) != first
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_files_that_no_run_wrote_are_never_replaced(book, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(InputError, match=r"config\.json that no run of ours wrote"):
+        train(book, out=tmp_path, overwrite=True, **QUICK)
+    with pytest.raises(InputError, match="is a file"):
+        train(book, out=tmp_path / "config.json", **QUICK)
+    with pytest.raises(InputError, match="cannot be written"):
+        train(book, out=tmp_path / "config.json" / "run", **QUICK)
+    assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_the_signature_lists_the_options():
+    assert {"data", "texts", "out", "time", "vocab_size"} <= set(inspect.signature(train).parameters)
+
+
+@pytest.mark.parametrize("name", ["tinyshakespeare", "dostoevsky_gambler_ru", "tang_poems_zh"])
+def test_real_text_is_soon_predicted_better_than_zlib_packs_it(name, corpora):
+    import zlib
+
+    text = (corpora / f"{name}.txt").read_text(encoding="utf-8")
+    [held_out] = split_documents([text]).validation
+    packed_bits = 8 * len(zlib.compress(held_out.encode(), 9)) / len(held_out.encode())
+    assert train(texts=[text], steps=150, device="cpu").metrics["bits_per_byte"] < 0.85 * packed_bits
