@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
+import torch
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
@@ -87,6 +88,14 @@ class StepReporter(TrainerCallback):
         self.bar.update()
 
 
+def keep_freed_memory() -> None:
+    """Freeing one block just under 32 MiB makes glibc reuse blocks up to that size; elsewhere it does nothing.
+
+    Otherwise the logits go back to the system at every step, and page faults take a third of a step's time.
+    """
+    torch.empty(2**25 - 2**13, dtype=torch.uint8)
+
+
 def fit(
     model: PreTrainedModel, corpus: Corpus, plan: Plan, options: TrainOptions, clock: Clock, metrics_file: Path
 ) -> tuple[int, Schedule]:
@@ -137,6 +146,7 @@ def fit(
         ) as bar,
     ):
         trainer.add_callback(StepReporter(plan, clock, pacer, bar, metrics))
+        keep_freed_memory()
         trainer.train()
     model.config.use_cache = True  # Trainer turned it off, and that would be saved
     model.eval()

@@ -56,6 +56,11 @@ def test_combining_marks_stay_with_their_word():
     assert len(train_bpe(["नमस्ते\n" * 20], 300).tokenize("नमस्ते")) == 1
 
 
+def test_han_characters_become_whole_tokens_and_no_more():
+    tokenizer = train_bpe(["床前明月光，疑是地上霜。\n" * 20], 1000)
+    assert [tokenizer.decode(token) for token in tokenizer("月光，疑是").input_ids] == list("月光，疑是")
+
+
 def foreign_tokenizer(prefix=False, **tokens):
     vocabulary = {token: index for index, token in enumerate(["[UNK]", "<s>", "</s>", *sorted(set(prose(9000)))])}
     backend = Tokenizer(models.BPE(vocabulary, [], unk_token="[UNK]" if "unk_token" in tokens else None))
