@@ -21,7 +21,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", read(page), flags=re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_python_examples_run(page, trained, book, tmp_path, monkeypatch, capsys):
     shutil.copytree(trained.out, tmp_path / "run")
     for name in ("book.txt", "other.txt"):
