@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import psutil
 import typer
 
 from . import __version__, sampling
@@ -20,7 +19,7 @@ from .training.budget import Clock
 from .training.options import TrainOptions, flag
 from .training.run import run_training
 
-START_UP_SHARE = 0.4  # the most of a budget that starting Python may take, so that a very short run still trains
+START_UP_SHARE = 0.4  # the most of a budget that starting Python is charged, so that a very short run still trains
 
 app = typer.Typer(
     help="Train tiny GPTs on your own text, as Hugging Face Transformers models.",
@@ -48,14 +47,15 @@ def _global_options(
     pass
 
 
-def train(data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> None:
+def train(invocation: typer.Context, data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> None:
     """Train a tokenizer and a model on text files."""
     options = TrainOptions.from_keywords(keywords)
     if not data and not options.demo:
         raise InputError("Name the text files to train on, or try: tinygpt train --demo --out demo")
-    start_up = max(0.0, time.time() - psutil.Process().create_time())
-    started = time.perf_counter() - min(start_up, START_UP_SHARE * (options.seconds or 0))
-    print(printable(run_training(data, None, options, Clock(started, options.seconds)).summary()))
+    start_up = invocation.obj or 0.0
+    grace = max(0.0, start_up - START_UP_SHARE * (options.seconds or 0))
+    clock = Clock(time.perf_counter() - start_up, options.seconds, grace)
+    print(printable(run_training(data, None, options, clock).summary()))
 
 
 def _as_parameter(option: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -73,7 +73,7 @@ def _as_parameter(option: dataclasses.Field[Any]) -> inspect.Parameter:
 
 
 train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [inspect.signature(train).parameters["data"], *map(_as_parameter, dataclasses.fields(TrainOptions))]
+    [*list(inspect.signature(train).parameters.values())[:-1], *map(_as_parameter, dataclasses.fields(TrainOptions))]
 )
 app.command()(train)
 
@@ -128,8 +128,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would otherwise hold one code page
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Starting is all computation. The process's age would also count what a shell did before it became this process.
+    start_up = time.process_time() if arguments is None else 0.0
     try:
-        app(arguments, prog_name="tinygpt")
+        # On Windows, Typer would expand patterns and variables in every argument, prompts included.
+        app(arguments, prog_name="tinygpt", obj=start_up, windows_expand_args=False)
     except (InputError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(1)

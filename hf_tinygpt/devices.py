@@ -1,8 +1,10 @@
-"""Which device to compute on, and with how many threads."""
+"""Which device to compute on, with how many threads, and with whose random numbers."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import psutil
 import torch
 
@@ -44,3 +46,16 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+@contextlib.contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Put the global generators back afterwards, so that a seed used inside does not fix the caller's numbers."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(accelerators, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

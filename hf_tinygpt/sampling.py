@@ -1,5 +1,6 @@
 """Text from a prompt, piece by piece."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
+from .devices import own_randomness
 from .errors import InputError
 from .loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size
 from .model.configuration_tinygpt import TinyGPTConfig
@@ -91,10 +93,10 @@ def generate(
             on_text(text)
 
     emit(prompt)
-    if seed is not None:
-        torch.manual_seed(seed)
     input_ids = torch.tensor([ids], device=model.device)
-    with inference(model):
+    with inference(model), contextlib.nullcontext() if seed is None else own_randomness(model.device):
+        if seed is not None:
+            torch.manual_seed(seed)
         model.generate(  # type: ignore[operator]
             input_ids, attention_mask=torch.ones_like(input_ids), streamer=TextEmitter(tokenizer, emit), **settings
         )

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -23,7 +22,9 @@ def say(message: str) -> None:
 
 
 def shell_command(words: Sequence[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    if os.name == "nt":  # there a path cannot hold a double quote, and single quotes mean nothing to cmd
+        return " ".join(word if re.fullmatch(r"[\w.:/\\-]+", word) else f'"{word}"' for word in words)
+    return shlex.join(words)
 
 
 def format_size(size: float) -> str:

@@ -59,7 +59,7 @@ def _check_causal(model: PreTrainedModel) -> None:
     last = vocabulary_size(model) - 1
     probe = torch.tensor([[last // 2, last // 3], [last // 2, last]], device=model.device)
     with inference(model):
-        first, second = model(input_ids=probe, use_cache=False).logits[:, 0]
+        first, second = model(input_ids=probe, use_cache=False)[0][:, 0]
     if (first - second).abs().max() > max(1e-4, 8 * torch.finfo(model.dtype).eps) * first.abs().max():
         raise InputError(
             f"This {model.config.model_type} model looks at later tokens, so it has no bits per byte. "

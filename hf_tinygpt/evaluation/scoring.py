@@ -59,7 +59,7 @@ def score_model(
 ) -> Score:
     with inference(model):
         return score_stream(
-            lambda ids: model(input_ids=ids.to(model.device), use_cache=False).logits,
+            lambda ids: model(input_ids=ids.to(model.device), use_cache=False)[0],
             stream,
             text_bytes=text_bytes,
             context=context,

@@ -169,9 +169,10 @@ class TinyGPTConfig(PreTrainedConfig):
         width, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
         # Sizes that are not positive integers are left for the constructor to report.
         if name.startswith("lecture") and isinstance(width, int) and isinstance(heads, int) and min(width, heads) > 0:
-            fields.setdefault("attention_scale", width**-0.5)
-            if name == "lecture" and heads <= width:
-                fields.setdefault("head_dim", width // heads)
+            if fields.get("attention_scale") is None:
+                fields["attention_scale"] = width**-0.5
+            if name == "lecture" and heads <= width and fields.get("head_dim") is None:
+                fields["head_dim"] = width // heads
         if name == "gpt2" and fields["vocab_size"] == PRESETS["gpt2"]["vocab_size"]:
             fields = {"bos_token_id": 50256, "eos_token_id": 50256} | fields
         return cls(**fields)

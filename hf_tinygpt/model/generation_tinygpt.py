@@ -103,7 +103,8 @@ class TinyGPTGenerationMixin(GenerationMixin):
             inputs = kwargs.pop("input_ids", None)
         mask = kwargs.get("attention_mask")
         # These are aligned with the columns as given, which must then stay where they are.
-        aligned = any(kwargs.get(name) is not None for name in ("inputs_embeds", "position_ids", "cache"))
+        aligned = any(kwargs.get(name) is not None for name in ("inputs_embeds", "position_ids"))
+        aligned = aligned or (kwargs.get("cache") is not None and kwargs["cache"].get_seq_length() > 0)
         if inputs is not None and not aligned and (inputs.numel() == 0 or (mask is not None and not mask[:, -1].all())):
             inputs, kwargs["attention_mask"] = end_rows_in_tokens(inputs, mask, settings.bos_token_id)
 

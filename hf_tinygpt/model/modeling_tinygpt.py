@@ -285,7 +285,7 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
             raise ValueError(
                 f"The input needs {needed} positions, but this model's window is {window} tokens "
                 f"(max_position_embeddings). Keep the last {window} tokens. "
-                "Greedy, sampled and beam `generate` do that for you."
+                "`generate` does that for you, except with guidance or a chunked prefill."
             )
         return position_ids
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
+from .splitting import spread_pieces
 from .tokenizer import start_token_id
 
 # A long document is encoded in pieces: they run in parallel, and the tokenizer needs some 100 bytes for each token.
@@ -18,6 +20,7 @@ BATCH_CHARACTERS = 500_000
 BATCH_PIECES = 4096
 CUT_CONTEXT = 100  # characters on each side that a cut is tested with
 CUT_ATTEMPTS = 16
+CHECKED_CHARACTERS = 100_000  # for losses that depend on the context; each distinct character is checked too
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 
@@ -96,19 +99,28 @@ def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, boo
 
 
 def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> None:
-    """Refuse text with characters that the tokenizer would drop or replace by its unknown token."""
-    characters = sorted(set().union(*documents))
-    if not characters:
+    """Refuse text that the tokenizer would drop or alter: a model would then be scored on less than the text."""
+    passages = spread_pieces(documents, CHECKED_CHARACTERS)
+    characters, sampled = sorted(set().union(*documents)), set().union(*passages)
+    # A lone character is tested between two letters, since some tokenizers strip white space at the ends.
+    letters = [character for character in characters if character.isalnum()]
+    letter = min(set(letters) - set(_altered(tokenizer, letters)), default="")
+    probes = {letter + character + letter: character for character in characters}
+    unsampled = [probe for probe, character in probes.items() if character not in sampled]
+    if not (altered := _altered(tokenizer, passages + unsampled)):
         return
-    # Tested between two letters, since some tokenizers strip white space at the ends.
-    letter = next((character for character in characters if character.isalnum()), "")
-    *with_character, without = _encode(tokenizer, [letter + middle + letter for middle in [*characters, ""]])
-    unknown = tokenizer.unk_token_id
-    lost = [
-        character
-        for character, ids in zip(characters, with_character, strict=True)
-        if ids == without or ids.count(unknown) > (0 if character == letter else without.count(unknown))
-    ]
-    if lost:
-        shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
-        raise InputError(f"The tokenizer cannot encode these characters: {shown}. Remove them, or use another one.")
+    lost = [probes[probe] for probe in _altered(tokenizer, list(probes))]
+    shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
+    what = f"these characters: {shown}" if lost else f"the text that starts {altered[0][:60]!r}"
+    raise InputError(f"The tokenizer drops or alters {what}. Change the text, or use another tokenizer.")
+
+
+def _altered(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[str]:
+    """The texts that do not decode to themselves, but for a space at either end or an equivalent Unicode form."""
+
+    def essence(text: str) -> str:
+        return unicodedata.normalize("NFC", text).strip(" ")
+
+    encoded = _encode(tokenizer, texts) if texts else []
+    decoded = (str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) for ids in encoded)
+    return [text for text, back in zip(texts, decoded, strict=True) if essence(text) != essence(back)]

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import InputError
@@ -11,6 +12,7 @@ VALIDATION_SHARE = 0.05
 MAX_VALIDATION_CHARACTERS = 200_000
 MANY_DOCUMENTS = 20  # with fewer, whole documents would be a large or a lopsided share
 LONG_DOCUMENT = 1000
+SHORT_PASSAGE = 40
 SAMPLE_PIECE = 20_000
 
 
@@ -21,9 +23,11 @@ class Split:
 
     def repeated_share(self) -> float:
         """The share of the validation text that the training text repeats, judged from a few dozen passages."""
-        passages = spread_sample(self.validation, limit=32 * 200, piece=200)
-        haystack = "\0".join(spread_sample(self.training, limit=5_000_000))
-        return sum(len(passage) for passage in passages if passage in haystack) / sum(map(len, passages))
+        passages = spread_pieces(self.validation, limit=32 * 200, piece=200)
+        haystack = "\0".join(["", *spread_sample(self.training, limit=5_000_000), ""])
+        # A short passage turns up inside other text by chance, so it counts only as a whole document.
+        repeated = [text for text in passages if (text if len(text) >= SHORT_PASSAGE else f"\0{text}\0") in haystack]
+        return sum(map(len, repeated)) / sum(map(len, passages))
 
 
 def split_documents(documents: list[str], validation: list[str] | None = None) -> Split:
@@ -51,6 +55,8 @@ def _hold_out(documents: list[str]) -> Split:
         # A few short documents, repeated: cutting them would teach broken text, so spare copies are held out.
         stride = round(1 / VALIDATION_SHARE)
         return Split([text for index, text in enumerate(documents) if index % stride], documents[::stride])
+    if longest < LONG_DOCUMENT and len(copies) > 1:
+        return _without(documents, [sorted(copies, key=len)[(len(copies) - 1) // 2]])
 
     long_documents = [text for text in copies if len(text) >= min(longest, LONG_DOCUMENT)]
     share = min(target / sum(map(len, long_documents)), 2 * VALIDATION_SHARE)
@@ -91,18 +97,27 @@ def _next_break(text: str, position: int, reach: int) -> int:
     return position
 
 
-def spread_sample(documents: list[str], limit: int, piece: int = SAMPLE_PIECE) -> list[str]:
-    """About `limit` characters, in pieces taken evenly from the whole corpus; all of it if it is no longer."""
-    total = sum(map(len, documents))
-    if total <= limit:
+def spread_sample(documents: list[str], limit: int) -> list[str]:
+    """About `limit` characters, taken evenly from the whole corpus. Pieces of one document stay one document."""
+    if sum(map(len, documents)) <= limit:
         return documents
+    return ["".join(pieces) for pieces in _pieces_of_each(documents, limit, SAMPLE_PIECE) if pieces]
+
+
+def spread_pieces(documents: list[str], limit: int, piece: int = SAMPLE_PIECE) -> list[str]:
+    """The same, as separate passages of at most `piece` characters."""
+    return [text for pieces in _pieces_of_each(documents, limit, piece) for text in pieces]
+
+
+def _pieces_of_each(documents: list[str], limit: int, piece: int) -> Iterator[list[str]]:
+    total, passed, taken = sum(map(len, documents)), 0, 0
     piece = max(1, min(piece, limit // 8))
-    sample, passed, taken = [], 0, 0
     for text in documents:
+        pieces = []
         for start in range(0, len(text), piece):
             length = min(piece, len(text) - start)
             if taken * total <= passed * limit:
-                sample.append(text[start : start + length])
+                pieces.append(text[start : start + length])
                 taken += length
             passed += length
-    return sample
+        yield pieces

@@ -75,7 +75,10 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     try:
         if os.path.isfile(name):
             return PreTrainedTokenizerFast(tokenizer_file=name)
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # for a stock model, the library makes an empty one
+            raise FileNotFoundError("It has no vocabulary.")
+        return tokenizer
     except Exception as error:  # `tokenizers` reports a bad file as a bare Exception
         raise InputError(
             f"No tokenizer could be loaded from {name}. It must be a folder with tokenizer files, a tokenizer.json "

@@ -17,12 +17,13 @@ PROBE_SECONDS = 0.03
 class Clock:
     started: float  # by `time.perf_counter`
     budget: float | None  # seconds; None for a run by steps
+    grace: float = 0.0  # seconds that the run may add to its budget
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
 
     def left(self) -> float:
-        return float("inf") if self.budget is None else TARGET_SHARE * self.budget - self.elapsed()
+        return float("inf") if self.budget is None else TARGET_SHARE * self.budget + self.grace - self.elapsed()
 
 
 def measure_flops(device: torch.device) -> float:

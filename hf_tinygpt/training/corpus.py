@@ -35,9 +35,9 @@ class Corpus:
 
 def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, compute: Compute | None) -> Corpus:
     text_bytes = count_bytes(split.training)
-    bytes_to_read = expected_bytes(options, text_bytes, compute)
     vocab_size = None
     if options.tokenizer == "bpe":
+        bytes_to_read = expected_bytes(options, text_bytes, None, compute)
         vocab_size = options.vocab_size or choose_vocab_size(split.training, text_bytes, bytes_to_read)
         tokenizer = train_bpe(spread_sample(split.training, SAMPLE_CHARACTERS_PER_TOKEN * vocab_size), vocab_size)
     elif options.tokenizer == "char":
@@ -49,7 +49,10 @@ def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, compute: C
     training = spread_sample(split.training, max_characters) if max_characters else split.training
     if affordable := _affordable_characters(tokenizer, training, clock):
         training, max_characters = spread_sample(split.training, affordable), affordable
-    validation = _scorable(split.validation, bytes_to_read, bool(options.val)) if compute else split.validation
+    validation = split.validation
+    if compute:
+        bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), Compute(clock.left(), compute.flops))
+        validation = _scorable(validation, bytes_to_read, bool(options.val))
 
     if options.tokenizer not in ("bpe", "char"):
         check_lossless(tokenizer, training + validation)

@@ -27,8 +27,12 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
         self.private = self.path / "_run"
-        self.metrics_file = self.private / "metrics.jsonl"
         self.record_file = self.private / "run.json"
+        self.switches_file = self.private / "switches.json"
+        self._staging = self.private / "saving"  # a copy of the folder's layout
+        # An earlier run keeps its figures until its model is replaced.
+        metrics_folder = self._staging / "_run" if self.record_file.is_file() else self.private
+        self.metrics_file = metrics_folder / "metrics.jsonl"
 
     def check_free(self, overwrite: bool) -> None:
         """Refuse a folder where saving would replace anything that the user did not ask to replace."""
@@ -42,22 +46,29 @@ class RunFolder:
 
     def create(self) -> None:
         try:
-            self.private.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(self._staging, ignore_errors=True)
+            (self._staging / "_run").mkdir(parents=True)
             self.metrics_file.touch()
         except OSError as error:
             raise InputError(f"--out {self.path} cannot be written: {error.strerror}. Choose another.") from error
 
-    def save_model(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        """An earlier model stays as it is until every file of the new one has been written."""
-        staging = self.private / "saving"
-        shutil.rmtree(staging, ignore_errors=True)
+    def stage(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, switches: dict[str, Any]) -> None:
+        """Write the new files aside, so that a full disk leaves an earlier model as it was."""
         with without_library_bars():
-            model.save_pretrained(staging)
-        tokenizer.save_pretrained(staging)
-        for file in staging.iterdir():
-            file.replace(self.path / file.name)
-        staging.rmdir()
+            model.save_pretrained(self._staging)
+        tokenizer.save_pretrained(self._staging)
+        if switches:
+            self._stage_json(self.switches_file, switches)
 
-    def save_record(self, record: dict[str, Any]) -> None:
-        text = json.dumps({"format_version": RECORD_FORMAT_VERSION, **record}, indent=2)
-        self.record_file.write_text(text + "\n", encoding="utf-8")
+    def commit(self, record: dict[str, Any]) -> None:
+        """Move the staged files into place, with the run's record."""
+        self._stage_json(self.record_file, {"format_version": RECORD_FORMAT_VERSION, **record})
+        files = [file for file in self._staging.rglob("*") if file.is_file()]
+        # The weights go first: Windows refuses to replace them while a program has them open.
+        for file in sorted(files, key=lambda file: (file.suffix != ".safetensors", file.name != "run.json")):
+            file.replace(self.path / file.relative_to(self._staging))
+        shutil.rmtree(self._staging)
+
+    def _stage_json(self, target: Path, content: dict[str, Any]) -> None:
+        staged = self._staging / target.relative_to(self.path)
+        staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

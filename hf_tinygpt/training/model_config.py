@@ -20,6 +20,7 @@ FIELD_OF_OPTION = {
     "heads": "num_attention_heads",
     "vocab_size": "vocab_size",
 }
+_FOLLOW_WIDTH_AND_HEADS = ("head_dim", "num_key_value_heads", "intermediate_size", "attention_scale")
 # What a saved config.json says about that model's files and tokenizer, which a new run has its own of.
 _NOT_SWITCHES = ("model_type", "architectures", "auto_map", "transformers_version", "dtype", *TOKEN_ID_FIELDS)
 
@@ -35,6 +36,7 @@ def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any
     if not isinstance(fields, dict):
         raise InputError(f'--config {options.config} must hold one JSON object, such as {{"hidden_act": "gelu"}}.')
 
+    _check_agreement(options, fields)
     sizes = {option: fields.pop(field) for option, field in FIELD_OF_OPTION.items() if field in fields}
     if options.tokenizer != "bpe":
         sizes.pop("vocab_size", None)
@@ -43,6 +45,23 @@ def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any
         return TrainOptions.from_keywords(sizes | options.given()), switches
     except InputError as error:
         raise InputError(f"In --config {options.config}: {error}") from error
+
+
+def _check_agreement(options: TrainOptions, fields: dict[str, Any]) -> None:
+    """Refuse what would silently give another model than the options ask for, or work only for some chosen sizes."""
+    source = f"--config {options.config}"
+    if "model_type" in fields and options.preset != TrainOptions.preset:
+        raise InputError(f"{source} is a whole saved config, so --preset {options.preset} would do nothing. Drop one.")
+    dependent = [name for name in _FOLLOW_WIDTH_AND_HEADS if name in fields]
+    for option in ("width", "heads"):
+        asked, in_file = getattr(options, option), fields.get(FIELD_OF_OPTION[option])
+        if dependent and asked and in_file and asked != in_file:
+            raise InputError(
+                f"--{option} {asked} differs from the {in_file} in {source}, and the file's {', '.join(dependent)} "
+                f"would not follow. Remove those from the file, or leave --{option} out."
+            )
+    if "num_key_value_heads" in fields and not options.heads and "num_attention_heads" not in fields:
+        raise InputError(f"{source} sets num_key_value_heads. Give --heads too, as a multiple of it.")
 
 
 def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TinyGPTConfig:

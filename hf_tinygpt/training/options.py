@@ -142,6 +142,8 @@ class TrainOptions:
             conflicts.append("--time and --steps are both budgets. Give one of them.")
         if self.schedule and not self.steps:
             conflicts.append("--schedule needs --steps: a timed run makes its own.")
+        if self.schedule and self.steps and (end := Schedule.parse(self.schedule).legs[-1][1]) < self.steps:
+            conflicts.append(f"--schedule reaches 0 at step {end}, before --steps {self.steps}. Make them agree.")
         if self.vocab_size and self.tokenizer != "bpe":
             conflicts.append(f"--vocab-size applies to --tokenizer bpe, not {self.tokenizer}. Leave one of them out.")
         if self.weight_decay and self.lr * self.weight_decay >= 1:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..devices import choose_device, free_threads, using_threads
+from ..devices import choose_device, free_threads, own_randomness, using_threads
 from ..errors import InputError
 from ..evaluation.scoring import score_model
 from ..model.configuration_tinygpt import TinyGPTConfig
@@ -65,21 +65,32 @@ def run_training(data: Paths | None, texts: Iterable[str] | None, options: Train
             raise InputError("--demo brings its own text. Give either --demo or your own.")
         texts = [demo_text()]
     threads = options.threads or (free_threads() if clock.budget else torch.get_num_threads())
-    with tempfile.TemporaryDirectory() as scratch, using_threads(threads):
+    device = choose_device(options.device)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        using_threads(threads),
+        own_randomness(device),
+        torch.inference_mode(False),  # turns gradients on, whatever the caller has set
+    ):
         folder = RunFolder(options.out or scratch)
         folder.check_free(options.overwrite)
-        return _train_into(folder, files, texts, options, clock)
+        return _train_into(folder, files, texts, options, clock, device)
 
 
 def _train_into(
-    folder: RunFolder, files: list[Path], texts: Iterable[str] | None, given: TrainOptions, clock: Clock
+    folder: RunFolder,
+    files: list[Path],
+    texts: Iterable[str] | None,
+    given: TrainOptions,
+    clock: Clock,
+    device: torch.device,
 ) -> TrainResult:
     tell = (lambda message: None) if given.quiet else say
-    device = choose_device(given.device)
     options, switches = read_config_file(given)
     documents = read_documents(files, texts)
-    split = split_documents(documents, read_documents(find_files(options.val)) if options.val else None)
-    data = describe_data(files, documents)
+    validation_files = find_files(options.val)
+    split = split_documents(documents, read_documents(validation_files) if options.val else None)
+    data = {"data": describe_data(files, documents), "validation": describe_data(validation_files, split.validation)}
 
     # Here and not at the top: importing Trainer takes most of a second, which must count against the budget.
     from .loop import fit
@@ -104,7 +115,7 @@ def _train_into(
         tell(f"Stopped early: more than {passes:.0f} passes would only memorise this text. More text would help.")
     score = score_model(model, corpus.validation, text_bytes=corpus.validation_bytes, context=plan.context)
     if options.out:
-        folder.save_model(model, tokenizer)
+        folder.stage(model, tokenizer, switches)
 
     pinned = dataclasses.replace(
         options,
@@ -114,6 +125,7 @@ def _train_into(
         device=device.type,
         threads=torch.get_num_threads(),
         vocab_size=corpus.vocab_size,
+        config=(str(folder.switches_file) if switches else None) if options.out else options.config,
         max_characters=corpus.max_characters,
     )
     command = repeat_command(files, pinned)
@@ -125,18 +137,18 @@ def _train_into(
         "parameters": model.num_parameters(),
         "seconds": clock.elapsed(),
     }
-    folder.save_record(
+    folder.commit(
         {
             "command": command,
             "given": given.given(),
             "options": pinned.given(),
-            "data": data,
+            **data,
             "metrics": metrics,
             "environment": describe_environment(),
         }
     )
     if clock.budget and clock.elapsed() > LATE * clock.budget:
-        say(f"Warning: the run took {clock.elapsed():.1f} s; {clock.budget:g} s is too short for this text and model.")
+        say(f"Warning: the run took {clock.elapsed():.1f} s; {clock.budget:g} s is too short for this run.")
     return TrainResult(model, tokenizer, metrics, folder.path if options.out else None, sample, command)
 
 

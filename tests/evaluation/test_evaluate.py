@@ -37,6 +37,8 @@ def test_a_stock_model_over_several_documents_and_batches(trained, tmp_path):
     config = GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_head=2, n_layer=1, n_positions=50)
     model = randomize(GPT2LMHeadModel(config))
     model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="No tokenizer could be loaded"):
+        evaluate(tmp_path, texts=["a"])
     tokenizer.save_pretrained(tmp_path)
     texts = [prose(9000, 1), prose(3000, 2)]
     ids = [token for text in texts for token in [end, *tokenizer(text, verbose=False).input_ids]]

@@ -63,7 +63,7 @@ def test_a_field_assigned_later_is_checked_when_the_model_is_built():
     [("modern", 20, 20), ("gpt2", 20, 20), ("lecture", 20, 60), ("lecture-tied", 20, 60), ("femto", 8, 8)],
 )
 def test_derived_sizes_follow_overrides(preset, head_dim, scale):
-    config = TinyGPTConfig.from_preset(preset, hidden_size=60, num_attention_heads=3)
+    config = TinyGPTConfig.from_preset(preset, hidden_size=60, num_attention_heads=3, attention_scale=None)
     assert (config.head_dim, config.num_key_value_heads, config.intermediate_size) == (head_dim, 3, 240)
     assert config.attention_scale == scale**-0.5
     assert TinyGPTConfig.from_preset(preset, attention_scale=0.5, intermediate_size=7).attention_scale == 0.5

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import GenerationConfig, pipeline
+from transformers import DynamicCache, GenerationConfig, pipeline
 
 from support import PRESETS, padded, prose, random_ids, tiny_model
 
@@ -77,6 +77,13 @@ def test_any_padding_of_any_prompts_equals_the_cropping_rule(lengths, side, wind
     for row, result in zip(rows, together, strict=True):
         alone = cropping_loop(model, row[None] if len(row) else torch.tensor([[1]]), 12)
         assert torch.equal(result[-12:], alone[0, -12:])
+
+
+def test_right_padding_is_mended_with_an_empty_cache_too():
+    model, rows = tiny_model("lecture"), [random_ids(3), random_ids(9)]
+    ids, mask = padded(rows, side="right")
+    result = model.generate(ids, attention_mask=mask, max_new_tokens=9, cache=DynamicCache(config=model.config))
+    assert torch.equal(result[0, -9:], cropping_loop(model, rows[0][None], 9)[0, -9:])
 
 
 def test_padding_in_the_middle_takes_no_room_in_the_window():

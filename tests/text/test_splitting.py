@@ -38,6 +38,20 @@ def test_a_few_short_documents_repeated_stay_whole_and_the_repeat_is_seen():
     assert split.repeated_share() == 1
 
 
+def test_a_few_short_documents_are_never_cut():
+    documents = [f"document number {number} is here" for number in range(10, 29)]
+    split = split_documents(documents)
+    assert (len(split.validation), sorted(split.training + split.validation)) == (1, documents)
+
+
+def test_a_short_document_inside_another_is_no_repeat():
+    assert split_documents(["diana", "joanna"], ["ana", "jo"]).repeated_share() == 0
+
+
+def test_a_sample_of_one_document_is_one_document():
+    assert len(spread_sample([prose(100_000)], 10_000)) == 1
+
+
 def test_given_validation_documents_leave_the_training_text():
     assert split_documents(["one", "two"], ["two", "three"]).training == ["one"]
     with pytest.raises(InputError, match="--val holds all"):
@@ -49,7 +63,7 @@ def test_any_documents_split_into_two_sides_and_lose_nothing(lengths):
     documents = [f"{index}{prose(length, index)}" for index, length in enumerate(lengths)]
     split = split_documents(documents)
     assert all(split.validation)
-    assert 0 < len("".join(split.validation)) <= 0.15 * len("".join(documents))
+    assert 0 < len("".join(split.validation)) <= (0.15 if max(lengths) >= 1000 else 0.5) * len("".join(documents))
     assert Counter("".join(split.training + split.validation)) == Counter("".join(documents))
 
 

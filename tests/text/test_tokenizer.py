@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling, PreTrainedTokenizerFast
 
 from hf_tinygpt import InputError
@@ -64,6 +64,7 @@ def test_han_characters_become_whole_tokens_and_no_more():
 def foreign_tokenizer(prefix=False, **tokens):
     vocabulary = {token: index for index, token in enumerate(["[UNK]", "<s>", "</s>", *sorted(set(prose(9000)))])}
     backend = Tokenizer(models.BPE(vocabulary, [], unk_token="[UNK]" if "unk_token" in tokens else None))
+    backend.decoder = decoders.Fuse()
     if prefix:
         backend.normalizer = normalizers.Prepend(" ")
     return PreTrainedTokenizerFast(tokenizer_object=backend, **tokens)
@@ -96,6 +97,19 @@ def test_lost_white_space_is_named():
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     with pytest.raises(InputError, match=r"'\\n' ' '"):
         check_lossless(tokenizer, ["The king\n"])
+
+
+def test_losses_that_leave_no_unknown_token_are_named(tmp_path):
+    foreign_tokenizer(unk_token="[UNK]").backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    from_file = borrow_tokenizer(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(InputError, match="characters: 'ж'"):
+        check_lossless(from_file, [prose(150_000) + "ж" + prose(150_000)])
+    from_file.backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(InputError, match="characters: 'T'"):
+        check_lossless(from_file, ["The king"])
+    from_file.backend_tokenizer.normalizer = normalizers.Replace("  ", " ")
+    with pytest.raises(InputError, match="the text that starts 'The  king'"):
+        check_lossless(from_file, ["The  king"])
 
 
 def test_a_borrowed_tokenizer_gains_its_own_end_and_padding_tokens(tmp_path):

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_tinygpt import TinyGPTConfig
+from hf_tinygpt.text.encoding import TokenStream
 from hf_tinygpt.training.options import TrainOptions
 from hf_tinygpt.training.sizing import Compute, choose_vocab_size, make_plan
 from hf_tinygpt.training.windows import WindowDataset
@@ -58,7 +59,9 @@ def test_the_vocabulary_follows_the_text_the_budget_and_the_script():
 @given(st.integers(20, 500), st.integers(1, 20), st.integers(0, 9))
 def test_each_pass_predicts_every_token_and_the_order_depends_only_on_the_seed(tokens, context, seed):
     def windows(order, seed=seed):
-        dataset = WindowDataset(np.arange(tokens, dtype=np.int32), tokens, context, 10**6, seed)
+        dataset = WindowDataset(
+            TokenStream(np.arange(tokens, dtype=np.int32), np.ones(tokens, bool)), tokens, context, 10**6, seed
+        )
         return np.stack([dataset[index] for index in order])
 
     per_pass = -(-tokens // context)

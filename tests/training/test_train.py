@@ -1,11 +1,14 @@
 import inspect
 import json
 import os
+import random
 import shlex
 import socket
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_tinygpt
@@ -93,6 +96,7 @@ def test_the_recorded_command_repeats_any_run_bit_for_bit(budget, tinygpt, tmp_p
     (tmp_path / "switches.json").write_text('{"residual_dropout": 0.1}')
     assert tinygpt("train", "*.txt", "--out", "my run", "--device", "cpu", "--config", "switches.json", *budget)[0] == 0
     monkeypatch.chdir(tmp_path.parent)
+    (tmp_path / "switches.json").write_text("{}")
     program, *words = shlex.split(record(tmp_path / "my run")["command"])
     assert (program, tinygpt(*words)[0]) == ("tinygpt", 0)
     assert weights(tmp_path / "my run-again") == weights(tmp_path / "my run")
@@ -144,10 +148,36 @@ def test_documents_end_so_samples_stop_by_themselves():
 def test_options_win_over_the_config_file_which_wins_over_the_preset(book, trained, tmp_path):
     fields = json.loads((trained.out / "config.json").read_text()) | {"hidden_act": "silu", "num_hidden_layers": 5}
     (file := tmp_path / "config.json").write_text(json.dumps(fields), encoding="utf-8-sig")
-    result = train(book, config=file, preset="gpt2", layers=3, vocab_size=300, batch_size=2, **QUICK)
+    result = train(book, config=file, layers=3, vocab_size=300, batch_size=2, **QUICK)
     config = result.model.config
     assert (config.hidden_act, config.num_hidden_layers, config.vocab_size) == ("silu", 3, 300)
     assert result.metrics["trained_tokens"] == 5 * 2 * 32
+    with pytest.raises(InputError, match="--preset gpt2 would do nothing"):
+        train(book, config=file, preset="gpt2", **QUICK)
+    with pytest.raises(InputError, match=r"--width 256 differs.*intermediate_size"):
+        train(book, config=file, width=256, **QUICK)
+
+
+def test_a_prompt_reads_as_the_start_of_a_short_document():
+    # Every document starts and ends with "e", so only its place says which one a prompt is.
+    result = train(texts=[f"e{number}e" for number in range(1000, 4000)], tokenizer="char", steps=100, device="cpu")
+    ids = result.tokenizer("e", return_tensors="pt").input_ids
+    assert result.model(ids).logits[0, -1].softmax(-1)[result.tokenizer.eos_token_id] < 0.1
+
+
+def test_the_callers_random_numbers_threads_and_gradient_mode_are_left_alone(book):
+    def draws(action):
+        transformers.set_seed(123)
+        action()
+        return random.random(), np.random.random(), torch.rand(1).item(), torch.get_num_threads()
+
+    def work():
+        with torch.no_grad():
+            result = train(book, threads=1, **QUICK)
+            assert not torch.is_grad_enabled()
+        hf_tinygpt.generate(result.model, tokenizer=result.tokenizer, max_new_tokens=3, seed=0)
+
+    assert draws(work) == draws(lambda: None)
 
 
 def test_another_models_tokenizer_can_be_used(book, trained, tmp_path):
@@ -184,6 +214,7 @@ def test_a_repetitive_text_gets_a_warning_about_its_score(capsys):
         ({"width": 50, "heads": 4}, r"--width 50, --heads 4.*multiple"),
         ({"context": 60_000}, r"--context 60000 is longer than the training text"),
         ({"steps": 5, "schedule": "5:2"}, r"--schedule is '5:2'"),
+        ({"steps": 30, "schedule": "2:5"}, r"reaches 0 at step 5"),
         ({"device": "tpu"}, r"--device tpu is not available.*cpu"),
         ({"val": "missing.txt"}, r"missing\.txt"),
         ({"config": "missing.json"}, r"missing\.json"),
@@ -200,7 +231,12 @@ def test_bad_options_are_named_and_nothing_is_written(options, message, book, tm
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"hiden_act": "gelu"}', "hiden_act"), ("[]", "one JSON object"), ("{", "not valid JSON")],
+    [
+        ('{"hiden_act": "gelu"}', "hiden_act"),
+        ("[]", "one JSON object"),
+        ("{", "not valid JSON"),
+        ('{"num_key_value_heads": 2}', "Give --heads too"),
+    ],
 )
 def test_a_bad_config_file_is_named(content, message, book, tmp_path):
     (file := tmp_path / "config.json").write_text(content)
@@ -222,17 +258,19 @@ def test_durations(given, seconds):
 def test_nothing_is_overwritten_unasked_or_by_a_run_that_fails(book, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     train(book, out=tmp_path, **QUICK)
-    first = weights(tmp_path)
+    first, figures = weights(tmp_path), (tmp_path / "_run" / "metrics.jsonl").read_text()
     with pytest.raises(InputError, match="already holds a model"):
         train(book, out=tmp_path, seed=1, **QUICK)
 
     (explosive := tmp_path / "explosive.json").write_text('{"initializer_range": 1e30}')
     with pytest.raises(InputError, match="diverged at step 1"):
         train(book, out=tmp_path, overwrite=True, config=explosive, **QUICK)
-    assert weights(tmp_path) == first
+    assert (weights(tmp_path), (tmp_path / "_run" / "metrics.jsonl").read_text()) == (first, figures)
 
     train(book, out=tmp_path, overwrite=True, seed=1, **QUICK)
     assert weights(tmp_path) != first
+    assert (tmp_path / "_run" / "metrics.jsonl").read_text() != figures
+    assert {entry.name for entry in (tmp_path / "_run").iterdir()} == {"metrics.jsonl", "run.json"}
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
