@@ -1,6 +1,7 @@
 """The `tinygpt` command: parse, call one function, print."""
 
 import dataclasses
+import gc
 import inspect
 import io
 import json
@@ -128,8 +129,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would otherwise hold one code page
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # Starting is all computation. The process's age would also count what a shell did before it became this process.
-    start_up = time.process_time() if arguments is None else 0.0
+    start_up = 0.0
+    if arguments is None:  # this process is the command
+        gc.freeze()  # collections, and the exit, would spend a second walking the libraries' objects
+        # Starting is all computation. The process's age would also count what a shell did before becoming it.
+        start_up = time.process_time()
     try:
         # On Windows, Typer would expand patterns and variables in every argument, prompts included.
         app(arguments, prog_name="tinygpt", obj=start_up, windows_expand_args=False)

@@ -13,7 +13,7 @@ from ..terminal import format_size
 PathName = str | os.PathLike[str]
 Paths = PathName | Iterable[PathName]
 
-MAX_BYTES = 2_000_000_000  # the text is held in memory
+MAX_BYTES = 1_000_000_000  # preparing a text takes up to ten times its size in memory
 
 
 def find_files(data: Paths | None) -> list[Path]:

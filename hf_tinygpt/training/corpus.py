@@ -81,7 +81,7 @@ def _affordable_characters(tokenizer: PreTrainedTokenizerBase, documents: list[s
     before = clock.elapsed()
     encode_documents(tokenizer, sample)
     seconds = (clock.elapsed() - before) * total / sum(map(len, sample))
-    if seconds <= PREPARATION_SHARE * clock.left():
+    if seconds <= 2 * PREPARATION_SHARE * clock.left():  # a slight saving is not worth losing text for
         return None
     affordable = max(TIMING_CHARACTERS, int(total * PREPARATION_SHARE * clock.left() / seconds))
     say(
