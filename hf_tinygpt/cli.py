@@ -32,7 +32,7 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder or a Hub id.")]
 Device = Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or mps. Default: the fastest present.")]
-DATA = typer.Argument(metavar="DATA...", help="Text files, or glob patterns. Each file is one document.")
+DATA = typer.Argument(metavar="DATA", help="Text files, or glob patterns. Each file is one document.")
 
 
 def _show_version(asked: bool) -> None:

@@ -62,3 +62,8 @@ def test_every_bad_setting_is_reported_at_once(trained):
 def test_a_trained_model_finds_its_way_back_from_tokens_that_its_text_lacked(trained, prompt):
     texts = [generate(trained.model, prompt, tokenizer=trained.tokenizer, max_new_tokens=20, seed=n) for n in range(20)]
     assert sum(set(text[len(prompt) :]) <= set(prose(9000)) for text in texts) >= 17
+
+
+def test_an_empty_prompt_begins_a_line(trained):
+    texts = [generate(trained.model, tokenizer=trained.tokenizer, max_new_tokens=3, seed=seed) for seed in range(20)]
+    assert sum(text[0].isupper() for text in texts) >= 18

@@ -45,7 +45,8 @@ def score_stream(
     spans = [(start, min(start + span, whole)) for start in range(0, whole, span)]
     if whole < predictions:
         spans.append((whole, predictions))
-    for start, end in tqdm(spans, desc="Scoring", unit="batch", delay=2, leave=False, disable=not progress):
+    hidden = None if progress else True  # None shows it on a terminal only
+    for start, end in tqdm(spans, desc="Scoring", unit="batch", delay=2, leave=False, disable=hidden):
         logits = predict(ids[start:end].long().view(-1, min(context, end - start))).flatten(0, 1)
         targets = ids[start + 1 : end + 1].long().masked_fill(~is_text[start + 1 : end + 1], -100)
         nats += torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="sum").item()

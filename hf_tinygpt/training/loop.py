@@ -129,7 +129,7 @@ def fit(
         model=model,
         args=arguments,
         train_dataset=WindowDataset(
-            corpus.training, model.config.vocab_size, plan.context, plan.max_steps * plan.batch_size, options.seed
+            corpus.training, corpus.tokenizer, plan.context, plan.max_steps * plan.batch_size, options.seed
         ),
         data_collator=collate_windows,
         optimizers=(optimizer, LambdaLR(optimizer, schedule)),

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from hf_tinygpt import TinyGPTConfig
 from hf_tinygpt.text.encoding import TokenStream
+from hf_tinygpt.text.tokenizer import train_characters
 from hf_tinygpt.training.options import TrainOptions
 from hf_tinygpt.training.sizing import Compute, choose_vocab_size, make_plan
 from hf_tinygpt.training.windows import WindowDataset
@@ -58,10 +59,11 @@ def test_the_vocabulary_follows_the_text_the_budget_and_the_script():
 
 @given(st.integers(20, 500), st.integers(1, 20), st.integers(0, 9))
 def test_each_pass_predicts_every_token_and_the_order_depends_only_on_the_seed(tokens, context, seed):
-    def windows(order, seed=seed):
-        dataset = WindowDataset(
-            TokenStream(np.arange(tokens, dtype=np.int32), np.ones(tokens, bool)), tokens, context, 10**6, seed
-        )
+    stream = TokenStream(np.arange(tokens, dtype=np.int32), np.ones(tokens, bool))
+    tokenizer = train_characters(["".join(map(chr, range(0x4E00, 0x4E00 + tokens)))])
+
+    def windows(order):
+        dataset = WindowDataset(stream, tokenizer, context, 10**6, seed)
         return np.stack([dataset[index] for index in order])
 
     per_pass = -(-tokens // context)
