@@ -27,6 +27,7 @@ def test_every_trainable_parameter_moves_and_frozen_ones_do_not(preset):
         assert torch.equal(parameter, old) != parameter.requires_grad, name
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this release of torch has no Muon to compare with")
 def test_it_matches_torchs_own_muon_and_adamw():
     model = tiny_model(num_key_value_heads=2)
     optimizer = MuonAdamW(model, lr=0.02, weight_decay=0.3)
