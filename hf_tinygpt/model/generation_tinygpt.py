@@ -108,8 +108,7 @@ class TinyGPTGenerationMixin(GenerationMixin):
         if inputs is not None and not aligned and (inputs.numel() == 0 or (mask is not None and not mask[:, -1].all())):
             inputs, kwargs["attention_mask"] = end_rows_in_tokens(inputs, mask, settings.bos_token_id)
 
-        prompt = kwargs.get("inputs_embeds") if inputs is None else inputs
-        adjustments = self._adjustments(settings, 1 if prompt is None else prompt.shape[1])
+        adjustments = self._adjustments(settings, prompt_length=1 if inputs is None else inputs.shape[-1])
         if generation_config is None:
             kwargs |= adjustments
         else:  # the library deprecates settings given both ways at once
@@ -138,12 +137,17 @@ class TinyGPTGenerationMixin(GenerationMixin):
             changes |= {"do_sample": True, "top_k": 0}
         if settings.max_length is None and settings.max_new_tokens is None:
             changes["max_new_tokens"] = DEFAULT_NEW_TOKENS
-        if settings.prompt_lookup_num_tokens:
+
+        window = self.config.max_position_embeddings
+        new_tokens = changes.get("max_new_tokens", settings.max_new_tokens)
+        final_length = settings.max_length if new_tokens is None else prompt_length + new_tokens
+        spare = window + 1 - final_length  # the last token is never an input
+        if settings.prompt_lookup_num_tokens and spare >= 0:
             # Prompt lookup drafts beyond the length asked for, which must not take a call that fits past the window.
-            new_tokens = changes.get("max_new_tokens", settings.max_new_tokens)
-            final_length = settings.max_length if new_tokens is None else prompt_length + new_tokens
-            if (room := self.config.max_position_embeddings + 2 - final_length) > 0:
-                changes["prompt_lookup_num_tokens"] = min(settings.prompt_lookup_num_tokens, room)
+            changes["prompt_lookup_num_tokens"] = min(settings.prompt_lookup_num_tokens, spare + 1)
+        if settings.cache_implementation == "paged" and spare < 0:
+            # Its loop runs in a thread, which would only log the error and return fewer tokens.
+            raise past_window_error("Continuous batching", window, "Ask for fewer tokens, or use the default cache.")
         return changes
 
     @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")

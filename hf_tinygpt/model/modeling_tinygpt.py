@@ -128,7 +128,7 @@ class TinyGPTAttention(nn.Module):
             query, key = rotate(query, *rotation), rotate(key, *rotation)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # (B, H or G, T, D)
         if cache is not None:
-            key, value = cache.update(key, value, self.layer_idx)  # (B, G, S, D)
+            key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)  # (B, G, S, D)
 
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
         dropout = self.attention_dropout if self.training else 0.0

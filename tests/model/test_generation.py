@@ -126,6 +126,11 @@ def test_drafting_from_a_prompt_longer_than_the_window_raises():
         tiny_model().generate(random_ids(1, 10).repeat(1, 4), max_new_tokens=3, prompt_lookup_num_tokens=4)
 
 
+def test_continuous_batching_raises_instead_of_stopping_short():
+    with pytest.raises(ValueError, match="32 tokens"):
+        tiny_model().generate(random_ids(1, 10), max_new_tokens=24, cache_implementation="paged")
+
+
 def test_inputs_embeds_are_right_inside_the_window_and_raise_past_it():
     model, prompt = tiny_model("lecture"), random_ids(1, 8)
     embeds = model.get_input_embeddings()(prompt)
