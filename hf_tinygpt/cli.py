@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from . import __version__, sampling
+from .devices import DEVICE_HELP
 from .errors import InputError
 from .evaluation import evaluate
 from .terminal import printable, say
@@ -31,7 +32,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder or a Hub id.")]
-Device = Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or mps. Default: the fastest present.")]
+Device = Annotated[str | None, typer.Option(metavar="D", help=DEVICE_HELP)]
 DATA = typer.Argument(metavar="DATA", help="Text files, or glob patterns. Each file is one document.")
 
 

@@ -10,6 +10,8 @@ import torch
 
 from .errors import InputError
 
+DEVICE_HELP = "cpu, cuda or mps. Default: the fastest present."
+
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The named device if this machine has it; without a name, the fastest kind that it has."""

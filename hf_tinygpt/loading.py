@@ -1,6 +1,7 @@
 """Open a model and its tokenizer from a folder or the Hub, running none of the code stored there."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,6 +68,12 @@ def check_ids_fit(model: PreTrainedModel, largest_id: int) -> None:
 
 def vocabulary_size(model: PreTrainedModel) -> int:
     return model.config.get_text_config().vocab_size
+
+
+def window_size(model: PreTrainedModel) -> float:
+    """The most tokens that the model sees at once; infinite where its config sets no limit."""
+    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return window if window and window > 0 else math.inf
 
 
 @contextlib.contextmanager

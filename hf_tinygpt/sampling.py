@@ -11,10 +11,11 @@ from transformers.generation.streamers import BaseStreamer
 
 from .devices import own_randomness
 from .errors import InputError
-from .loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size
+from .loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size, window_size
 from .model.configuration_tinygpt import TinyGPTConfig
 from .text.encoding import check_lossless
 from .text.reading import check_unicode
+from .text.tokenizer import embedding_rows, start_token_id
 
 DEFAULT_NEW_TOKENS = 200
 SEED_LIMIT = 2**32  # NumPy's, which Trainer seeds too
@@ -82,7 +83,7 @@ def generate(
     settings: dict[str, Any] = {"do_sample": not greedy, "max_new_tokens": max_new_tokens, "max_time": max_time}
     if temperature is not None and not greedy:
         settings["temperature"] = float(temperature)
-    if spare_rows := range(max(tokenizer.get_vocab().values()) + 1, vocabulary_size(model)):
+    if spare_rows := range(embedding_rows(tokenizer), vocabulary_size(model)):
         settings["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *spare_rows]
 
     pieces: list[str] = []
@@ -119,7 +120,7 @@ def _prompt_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prom
     check_lossless(tokenizer, [prompt])
     ids = tokenizer(prompt, split_special_tokens=True, verbose=False)["input_ids"]
     if not ids:
-        candidates = (model.generation_config.bos_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
+        candidates = (model.generation_config.bos_token_id, start_token_id(tokenizer))
         ids = [token for token in candidates if token is not None][:1]
     if not ids:
         raise InputError("This model has no start token, so it needs some text to continue. Give --prompt.")
@@ -129,8 +130,8 @@ def _prompt_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prom
 
 def _check_room(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> None:
     """Other architectures crash or drift past their window, where ours slide it."""
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if model.config.model_type != TinyGPTConfig.model_type and window and 0 < window < prompt_tokens + new_tokens - 1:
+    window = window_size(model)
+    if model.config.model_type != TinyGPTConfig.model_type and window < prompt_tokens + new_tokens - 1:
         raise InputError(
             f"The prompt's {prompt_tokens} tokens and --max-new-tokens {new_tokens} do not fit this "
             f"{model.config.model_type} model's window of {window} tokens. Lower one of them."

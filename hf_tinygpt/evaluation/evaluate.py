@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size
+from ..loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size, window_size
 from ..text.encoding import check_lossless, encode_documents
 from ..text.reading import Paths, count_bytes, find_files, read_documents
 from .scoring import Score, score_model
@@ -45,8 +45,7 @@ def evaluate(
 
 
 def _choose_context(model: PreTrainedModel, asked: int | None) -> int:
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    limit = window if window and window > 0 else math.inf
+    limit = window_size(model)
     if asked is None:
         return int(min(limit, LONGEST_DEFAULT_CONTEXT))
     if not 1 <= asked <= limit:

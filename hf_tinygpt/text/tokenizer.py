@@ -99,3 +99,8 @@ def borrow_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+
+def embedding_rows(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The rows that its ids need: more than `len(tokenizer)` if they have gaps."""
+    return max(tokenizer.get_vocab().values()) + 1

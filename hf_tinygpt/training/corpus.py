@@ -33,11 +33,12 @@ class Corpus:
     max_characters: int | None  # what the training text was cut to
 
 
-def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, compute: Compute | None) -> Corpus:
+def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, flops: float | None) -> Corpus:
+    """`flops` is the machine's speed, in a timed run."""
     text_bytes = count_bytes(split.training)
     vocab_size = None
     if options.tokenizer == "bpe":
-        bytes_to_read = expected_bytes(options, text_bytes, None, compute)
+        bytes_to_read = expected_bytes(options, text_bytes, None, Compute.left_on(clock, flops))
         vocab_size = options.vocab_size or choose_vocab_size(split.training, text_bytes, bytes_to_read)
         tokenizer = train_bpe(spread_sample(split.training, SAMPLE_CHARACTERS_PER_TOKEN * vocab_size), vocab_size)
     elif options.tokenizer == "char":
@@ -50,8 +51,8 @@ def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, compute: C
     if affordable := _affordable_characters(tokenizer, training, clock):
         training, max_characters = spread_sample(split.training, affordable), affordable
     validation = split.validation
-    if compute:
-        bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), Compute(clock.left(), compute.flops))
+    if compute := Compute.left_on(clock, flops):
+        bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), compute)
         validation = _scorable(validation, bytes_to_read, bool(options.val))
 
     if options.tokenizer not in ("bpe", "char"):

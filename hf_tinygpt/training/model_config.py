@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import InputError
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ..text.reading import read_text
-from ..text.tokenizer import start_token_id
+from ..text.tokenizer import embedding_rows, start_token_id
 from .options import TrainOptions
 
 MAX_PARAMETERS = 1_000_000_000  # far above GPT-2's 124M; it catches a slip before memory runs out
@@ -67,7 +67,7 @@ def _check_agreement(options: TrainOptions, fields: dict[str, Any]) -> None:
 def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TinyGPTConfig:
     sizes = {field: getattr(sized, option) for option, field in FIELD_OF_OPTION.items()}
     tokenizer_fields = {
-        "vocab_size": max(tokenizer.get_vocab().values()) + 1,
+        "vocab_size": embedding_rows(tokenizer),
         "bos_token_id": start_token_id(tokenizer),
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,

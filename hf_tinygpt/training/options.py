@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ..devices import DEVICE_HELP
 from ..errors import InputError
 from ..model.configuration_tinygpt import PRESETS
 from ..sampling import SEED_LIMIT
@@ -92,7 +93,7 @@ class TrainOptions:
     steps: int | None = _count(_RUN, 1, 10**9, "Train for this many steps instead; repeatable bit for bit on CPU.")
     val: str | None = _option(_RUN, str, _name, "Validation text. Default: 5% of the data, held out.", metavar="FILE")
     seed: int = _count(_RUN, 0, SEED_LIMIT - 1, "Seed for the weights and the order of the text.", default=0)
-    device: str | None = _option(_RUN, str, str, "cpu, cuda or mps. Default: the fastest present.", metavar="D")
+    device: str | None = _option(_RUN, str, str, DEVICE_HELP, metavar="D")
     threads: int | None = _count(_RUN, 1, 1024, "CPU threads. Default: the free cores; with --steps, all of them.")
     max_characters: int | None = _count(_RUN, 1000, 10**12, "Train on about this much of the text, spread evenly.")
     demo: bool = _option(_RUN, bool, bool, "Train on Python's language reference, for 30s by default.", False)

@@ -95,12 +95,12 @@ def _train_into(
     # Here and not at the top: importing Trainer takes most of a second, which must count against the budget.
     from .loop import fit
 
-    compute = Compute(clock.left(), measure_flops(device)) if clock.budget else None
-    corpus = prepare_corpus(split, options, clock, compute)
+    flops = measure_flops(device) if clock.budget else None
+    corpus = prepare_corpus(split, options, clock, flops)
     del documents, split
     tokenizer, tokens = corpus.tokenizer, len(corpus.training)
     check_context(options, tokens)
-    plan = make_plan(options, tokens, len(tokenizer), compute and Compute(clock.left(), compute.flops))
+    plan = make_plan(options, tokens, len(tokenizer), Compute.left_on(clock, flops))
     options = plan.pin(options)
     config = build_config(options, switches, tokenizer)
     folder.create()

@@ -8,11 +8,12 @@ import dataclasses
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..errors import InputError
 from ..text.splitting import spread_sample
 from ..text.tokenizer import MIN_BPE_VOCABULARY
+from .budget import Clock
 from .options import TrainOptions
 
 
@@ -76,6 +77,11 @@ class Compute:
 
     seconds: float
     flops: float  # of a bare matrix product on its device
+
+    @classmethod
+    def left_on(cls, clock: Clock, flops: float | None) -> Self | None:
+        """What is left now; None for a run by steps, which measures no speed."""
+        return None if flops is None else cls(clock.left(), flops)
 
     def steps(self, shape: Shape, vocab_size: int) -> int:
         per_layer = 12 * shape.width + 2 * shape.context  # the matrices, then attention

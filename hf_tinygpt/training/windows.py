@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..text.encoding import TokenStream
 from ..text.splitting import MANY_DOCUMENTS
+from ..text.tokenizer import embedding_rows
 
 RARE_COUNT = 2
 RARE_START_EVERY = 8
@@ -32,7 +33,7 @@ class WindowDataset(torch.utils.data.Dataset[NDArray[np.int32]]):
         self.windows_per_pass = -(-len(stream) // context)
         self.markers = np.flatnonzero(~stream.is_text)
 
-        rows = max(len(tokenizer), int(stream.ids.max()) + 1)
+        rows = embedding_rows(tokenizer)
         counts = np.bincount(stream.ids[:: -(-len(stream) // COUNTED_TOKENS)], minlength=rows)
         self.rare_tokens = np.random.default_rng(seed).permutation(np.flatnonzero(counts <= RARE_COUNT))
         self.ends_line = np.zeros(rows, dtype=bool)
