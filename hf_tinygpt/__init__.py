@@ -7,14 +7,27 @@ from typing import TYPE_CHECKING, Any
 from .model.configuration_tinygpt import TinyGPTConfig
 
 # isort: split
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from .errors import InputError
-from .model.modeling_tinygpt import TinyGPTForCausalLM, TinyGPTModel
+from .model.modeling_tinygpt import (
+    TinyGPTForCausalLM,
+    TinyGPTForSequenceClassification,
+    TinyGPTForTokenClassification,
+    TinyGPTModel,
+)
 
 if TYPE_CHECKING:
+    from .chatting import Chat
     from .evaluation.evaluate import evaluate
     from .evaluation.scoring import Score
+    from .publishing.hub import push
     from .sampling import generate
     from .training.optimizer import MuonAdamW, optimizer_and_schedule
     from .training.result import TrainResult
@@ -22,25 +35,33 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Chat",
     "InputError",
     "MuonAdamW",
     "Score",
     "TinyGPTConfig",
     "TinyGPTForCausalLM",
+    "TinyGPTForSequenceClassification",
+    "TinyGPTForTokenClassification",
     "TinyGPTModel",
     "TrainResult",
     "evaluate",
     "generate",
     "optimizer_and_schedule",
+    "push",
     "train",
 ]
 
 AutoConfig.register(TinyGPTConfig.model_type, TinyGPTConfig, exist_ok=True)
 AutoModel.register(TinyGPTConfig, TinyGPTModel, exist_ok=True)
 AutoModelForCausalLM.register(TinyGPTConfig, TinyGPTForCausalLM, exist_ok=True)
+AutoModelForSequenceClassification.register(TinyGPTConfig, TinyGPTForSequenceClassification, exist_ok=True)
+AutoModelForTokenClassification.register(TinyGPTConfig, TinyGPTForTokenClassification, exist_ok=True)
 
 # Imported on first use, so that a program which only loads a model does not pay for them.
 _LAZY_MODULES = {
+    "Chat": ".chatting",
+    "push": ".publishing.hub",
     "evaluate": ".evaluation.evaluate",
     "Score": ".evaluation.scoring",
     "generate": ".sampling",

@@ -1,5 +1,6 @@
 """The `tinygpt` command: parse, call one function, print."""
 
+import contextlib
 import dataclasses
 import gc
 import inspect
@@ -13,12 +14,15 @@ from typing import Annotated, Any
 import typer
 
 from . import __version__, sampling
+from .chatting import Chat
 from .devices import DEVICE_HELP
 from .errors import InputError
 from .evaluation import evaluate
+from .publishing import hub
 from .terminal import printable, say
 from .training.budget import Clock
 from .training.options import TrainOptions, flag
+from .training.processes import is_first_process
 from .training.run import run_training
 
 START_UP_SHARE = 0.4  # the most of a budget that starting Python is charged, so that a very short run still trains
@@ -33,7 +37,12 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder or a Hub id.")]
 Device = Annotated[str | None, typer.Option(metavar="D", help=DEVICE_HELP)]
-DATA = typer.Argument(metavar="DATA", help="Text files, or glob patterns. Each file is one document.")
+DATA = typer.Argument(metavar="DATA", help="Text files, JSON files of conversations, or glob patterns.")
+NewTokens = Annotated[int, typer.Option(metavar="N", help="Most tokens to add.")]
+Temperature = Annotated[
+    float | None, typer.Option(metavar="T", help="0 is greedy; higher is wilder. Default: the model's own.")
+]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes the sample repeatable.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -50,14 +59,16 @@ def _global_options(
 
 
 def train(invocation: typer.Context, data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> None:
-    """Train a tokenizer and a model on text files."""
+    """Train a tokenizer and a model on text files, or fine-tune a model with --base."""
     options = TrainOptions.from_keywords(keywords)
     if not data and not options.demo:
         raise InputError("Name the text files to train on, or try: tinygpt train --demo --out demo")
     start_up = invocation.obj or 0.0
     grace = max(0.0, start_up - START_UP_SHARE * (options.seconds or 0))
     clock = Clock(time.perf_counter() - start_up, options.seconds, grace)
-    print(printable(run_training(data, None, options, clock).summary()))
+    result = run_training(data, None, options, clock)
+    if is_first_process():
+        print(printable(result.summary()))
 
 
 def _as_parameter(option: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -84,25 +95,80 @@ app.command()(train)
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="Text to continue.", show_default=False)] = "",
-    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="Most tokens to add.")] = sampling.DEFAULT_NEW_TOKENS,
-    temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="0 is greedy; higher is wilder. Default: the model's own.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes the sample repeatable.")] = None,
+    max_new_tokens: NewTokens = sampling.DEFAULT_NEW_TOKENS,
+    temperature: Temperature = None,
+    seed: Seed = None,
     device: Device = None,
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     sampling.generate(
         model,
-        # Under an ASCII locale, Python hands over the other bytes of an argument as surrogates.
-        prompt.encode(errors="surrogateescape").decode(errors="surrogateescape"),
+        _as_typed(prompt),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed,
         device=device,
-        on_text=lambda text: print(printable(text), end="", flush=True),
+        on_text=_print_piece,
     )
     print()
+
+
+def _as_typed(text: str) -> str:
+    """Under an ASCII locale, Python hands over the other bytes of an argument or a line as surrogates."""
+    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _print_piece(text: str) -> None:
+    print(printable(text), end="", flush=True)
+
+
+@app.command()
+def chat(
+    model: Model,
+    system: Annotated[str, typer.Option(metavar="TEXT", help="A system message.", show_default=False)] = "",
+    max_new_tokens: NewTokens = sampling.DEFAULT_NEW_TOKENS,
+    temperature: Temperature = None,
+    seed: Seed = None,
+    device: Device = None,
+) -> None:
+    """Talk to a model that was trained on conversations: one message a line."""
+    conversation = Chat(
+        model,
+        system=_as_typed(system),
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        device=device,
+    )
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # gives `input` line editing
+        say("Type a message. /new forgets the conversation, and Ctrl-D ends it.")
+    with contextlib.suppress(EOFError):
+        while True:
+            message = _as_typed(input("> " if interactive else "")).lstrip("\ufeff").strip()
+            if message == "/new":
+                conversation.messages.clear()
+            elif message:
+                try:
+                    conversation.reply(message, on_text=_print_piece)
+                    print(flush=True)
+                except InputError as error:
+                    if not interactive:
+                        raise
+                    say(f"Error: {error}")
+    if interactive:
+        print()
+
+
+@app.command()
+def push(
+    model: Model,
+    repo: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="The repo on the Hub.")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone see it. Default: private.")] = False,
+) -> None:
+    """Upload a model and its card to the Hub, and nothing else from its folder."""
+    print(printable(hub.push(model, repo, public=public)))
 
 
 @app.command("eval")

@@ -86,3 +86,16 @@ def inference(model: PreTrainedModel) -> Iterator[None]:
             yield
     finally:
         model.train(was_training)
+
+
+def check_causal(model: PreTrainedModel) -> None:
+    """The Auto class also opens encoders such as BERT, which see the token that they are asked to predict."""
+    last = vocabulary_size(model) - 1
+    probe = torch.tensor([[last // 2, last // 3], [last // 2, last]], device=model.device)
+    with inference(model):
+        first, second = model(input_ids=probe, use_cache=False)[0][:, 0]
+    if (first - second).abs().max() > max(1e-4, 8 * torch.finfo(model.dtype).eps) * first.abs().max():
+        raise InputError(
+            f"This {model.config.model_type} model looks at later tokens, so it cannot predict the next one. "
+            "Give a causal language model."
+        )

@@ -73,12 +73,42 @@ def generate(
     `model` is a folder, a Hub id, or a model object given with its `tokenizer`. Temperature 0 is greedy, and the
     default is the model's own. `max_time` is in seconds.
     """
-    _check_settings(max_new_tokens, temperature, seed)
+    check_settings(max_new_tokens, temperature, seed)
     check_unicode(prompt, "The prompt")
     model, tokenizer = open_model(model, tokenizer, device)
     ids = _prompt_ids(model, tokenizer, prompt)
-    _check_room(model, len(ids), max_new_tokens)
+    if room_after(model, len(ids)) < max_new_tokens:
+        raise InputError(
+            f"The prompt's {len(ids)} tokens and --max-new-tokens {max_new_tokens} do not fit this "
+            f"{model.config.model_type} model's window of {window_size(model)} tokens. Lower one of them."
+        )
+    if on_text is not None:
+        on_text(prompt)
+    return prompt + continue_ids(
+        model,
+        tokenizer,
+        ids,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        max_time=max_time,
+        on_text=on_text,
+    )
 
+
+def continue_ids(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    ids: list[int],
+    *,
+    max_new_tokens: int,
+    temperature: float | None = None,
+    seed: int | None = None,
+    max_time: float | None = None,
+    on_text: Callable[[str], None] | None = None,
+) -> str:
+    """The new text alone."""
+    check_ids_fit(model, max(ids))
     greedy = temperature is not None and temperature < GREEDY_BELOW
     settings: dict[str, Any] = {"do_sample": not greedy, "max_new_tokens": max_new_tokens, "max_time": max_time}
     if temperature is not None and not greedy:
@@ -93,7 +123,6 @@ def generate(
         if on_text is not None:
             on_text(text)
 
-    emit(prompt)
     input_ids = torch.tensor([ids], device=model.device)
     with inference(model), contextlib.nullcontext() if seed is None else own_randomness(model.device):
         if seed is not None:
@@ -104,7 +133,7 @@ def generate(
     return "".join(pieces)
 
 
-def _check_settings(max_new_tokens: int, temperature: float | None, seed: int | None) -> None:
+def check_settings(max_new_tokens: int, temperature: float | None, seed: int | None) -> None:
     problems = []
     if max_new_tokens < 1:
         problems.append(f"--max-new-tokens is {max_new_tokens}; it must be at least 1.")
@@ -128,11 +157,7 @@ def _prompt_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prom
     return ids
 
 
-def _check_room(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> None:
-    """Other architectures crash or drift past their window, where ours slide it."""
-    window = window_size(model)
-    if model.config.model_type != TinyGPTConfig.model_type and window < prompt_tokens + new_tokens - 1:
-        raise InputError(
-            f"The prompt's {prompt_tokens} tokens and --max-new-tokens {new_tokens} do not fit this "
-            f"{model.config.model_type} model's window of {window} tokens. Lower one of them."
-        )
+def room_after(model: PreTrainedModel, prompt_tokens: int) -> float:
+    """The most tokens that can follow. Other architectures crash or drift past their window, where ours slide it."""
+    ours = model.config.model_type == TinyGPTConfig.model_type
+    return math.inf if ours else window_size(model) + 1 - prompt_tokens

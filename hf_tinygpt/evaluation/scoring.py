@@ -1,8 +1,9 @@
 """How well a causal language model predicts a text."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 from ..loading import inference, vocabulary_size
 from ..text.encoding import TokenStream
 
+Batch = TypeVar("Batch")
 BATCH_TOKENS = 2048
 BATCH_LOGITS = 2**25  # 128 MB in float32
 
@@ -23,6 +25,15 @@ class Score:
     tokens: int
     bytes: int  # of the text in UTF-8
     context: int
+
+
+def batch_tokens(vocab_size: int) -> int:
+    return min(BATCH_TOKENS, BATCH_LOGITS // vocab_size)
+
+
+def scoring_bar(batches: list[Batch], wanted: bool) -> Iterable[Batch]:
+    hidden = None if wanted else True  # None shows it on a terminal only
+    return tqdm(batches, desc="Scoring", unit="batch", delay=2, leave=False, disable=hidden)
 
 
 def score_stream(
@@ -39,14 +50,13 @@ def score_stream(
     # With no start token, nothing predicts the first one: it costs a uniform guess.
     nats = math.log(vocab_size) if is_text[0] else 0.0
 
-    span = context * max(1, min(BATCH_TOKENS, BATCH_LOGITS // vocab_size) // context)
+    span = context * max(1, batch_tokens(vocab_size) // context)
     predictions = len(ids) - 1
     whole = predictions - predictions % context
     spans = [(start, min(start + span, whole)) for start in range(0, whole, span)]
     if whole < predictions:
         spans.append((whole, predictions))
-    hidden = None if progress else True  # None shows it on a terminal only
-    for start, end in tqdm(spans, desc="Scoring", unit="batch", delay=2, leave=False, disable=hidden):
+    for start, end in scoring_bar(spans, progress):
         logits = predict(ids[start:end].long().view(-1, min(context, end - start))).flatten(0, 1)
         targets = ids[start + 1 : end + 1].long().masked_fill(~is_text[start + 1 : end + 1], -100)
         nats += torch.nn.functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="sum").item()

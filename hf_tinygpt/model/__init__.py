@@ -1,1 +1,1 @@
-"""The decoder. Its files ship beside every saved model, so they import only torch, transformers and each other."""
+"""The decoder. Its files ship beside every saved model, so they need only what Transformers itself does."""

@@ -24,6 +24,8 @@ AUTO_MAP = {
     "AutoConfig": "configuration_tinygpt.TinyGPTConfig",
     "AutoModel": "modeling_tinygpt.TinyGPTModel",
     "AutoModelForCausalLM": "modeling_tinygpt.TinyGPTForCausalLM",
+    "AutoModelForSequenceClassification": "modeling_tinygpt.TinyGPTForSequenceClassification",
+    "AutoModelForTokenClassification": "modeling_tinygpt.TinyGPTForTokenClassification",
 }
 
 
@@ -86,7 +88,7 @@ _CHOICES = {
 _GIVEN_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _DERIVED_SIZES = ("head_dim", "num_key_value_heads", "intermediate_size")
 _SCALES = ("rms_norm_eps", "final_norm_eps", "embedding_scale", "attention_scale", "initializer_range")
-_DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout")
+_DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout", "classifier_dropout")
 TOKEN_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Keywords that the base class takes without declaring a field for them.
 _LIBRARY_KEYWORDS = ("num_labels", "attn_implementation", "output_attentions", "rope_theta")
@@ -145,6 +147,7 @@ class TinyGPTConfig(PreTrainedConfig):
     attention_dropout: float = 0.0
     residual_dropout: float = 0.0
     embedding_dropout: float = 0.0
+    classifier_dropout: float = 0.1  # before the token classification head, as in stock decoders
 
     initializer_range: float = DERIVED  # 0.6 / hidden_size ** 0.5, tuned on Shakespeare
     scale_residual_init: bool = True  # start layers that write to the residual stream (2 x layers) ** 0.5 smaller

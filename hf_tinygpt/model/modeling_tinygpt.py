@@ -11,16 +11,23 @@ from torch import Tensor, nn
 from transformers import initialization as init
 from transformers.activations import ACT2FN
 from transformers.cache_utils import Cache, DynamicCache
-from transformers.masking_utils import create_causal_mask
+from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel, slice_logits_to_keep
+from transformers.modeling_outputs import (
+    BaseModelOutputWithPast,
+    CausalLMOutputWithPast,
+    SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
+)
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
+from transformers.models.auto import modeling_auto
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
 from .configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from .generation_tinygpt import TinyGPTGenerationMixin, positions_from_mask
+from .hub_tinygpt import TinyGPTHubMixin
 
 
 def make_norm(config: TinyGPTConfig, eps: float) -> nn.Module:
@@ -76,6 +83,21 @@ class TinyGPTRotaryTable(nn.Module):
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
+
+
+def packed_documents(attention_mask: Any, position_ids: Tensor | None) -> Tensor | None:
+    """Each token's document number, where positions restart in a padded batch. The library looks only in others."""
+    if position_ids is None or not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
+        return None
+    real = attention_mask.to(position_ids.device, torch.bool)
+    positions = position_ids.expand_as(real)
+    # Padding can hold any position, so a token is compared with the last real one before it.
+    last_real = (real * torch.arange(real.shape[1], device=real.device)).cummax(dim=1).values
+    previous = positions.masked_fill(~real, -1).gather(1, last_real)[:, :-1]
+    restarts = real[:, 1:] & (positions[:, 1:] <= previous)
+    if not torch.compiler.is_compiling() and not restarts.any():
+        return None
+    return nn.functional.pad(restarts.cumsum(dim=1), (1, 0))  # (B, T)
 
 
 def eager_attention(
@@ -182,7 +204,7 @@ class TinyGPTPostNormBlock(TinyGPTBlock):
         return self.mlp_norm(hidden_states + self.dropout(self.mlp(hidden_states)))
 
 
-class TinyGPTPreTrainedModel(PreTrainedModel):
+class TinyGPTPreTrainedModel(TinyGPTHubMixin):
     config: TinyGPTConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
@@ -246,13 +268,15 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(input_ids)
 
-        # Built before a new cache is: the library separates packed documents only when there is none.
+        # Built before a new cache is: packed documents are told apart only when there is none.
+        documents = packed_documents(attention_mask, position_ids) if cache is None else None
         mask = create_causal_mask(
             config=self.config,
             inputs_embeds=inputs_embeds,
             attention_mask=attention_mask,
             cache=cache,
             position_ids=position_ids,
+            and_mask_function=None if documents is None else packed_sequence_mask_function(documents),
         )
         position_ids = self._positions(inputs_embeds, attention_mask, position_ids, cache)
         if use_cache and cache is None:
@@ -358,6 +382,114 @@ class TinyGPTForCausalLM(TinyGPTPreTrainedModel, TinyGPTGenerationMixin):
         return embeddings
 
 
+class TinyGPTForSequenceClassification(TinyGPTPreTrainedModel):
+    """The decoder with a head on each row's last token, for classes, several labels at once, or regression."""
+
+    _keys_to_ignore_on_load_unexpected = ["lm_head"]
+
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels or 0
+        self.model = TinyGPTModel(config)
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
+        self.post_init()
+
+    @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutputWithPast:
+        outputs = self.model(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
+        )
+        logits = self._at_last_token(self.score(outputs.last_hidden_state), input_ids, attention_mask)
+        return SequenceClassifierOutputWithPast(
+            loss=None if labels is None else self._loss(logits, labels, kwargs.get("num_items_in_batch")),
+            logits=logits,
+            cache=outputs.cache,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+    def _at_last_token(self, scores: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
+        length = scores.shape[1]
+        if attention_mask is not None and attention_mask.ndim == 2:
+            real = attention_mask[:, -length:] != 0
+        elif input_ids is not None and self.config.pad_token_id is not None:
+            real = input_ids != self.config.pad_token_id
+        else:
+            return scores[:, -1]
+        last = (real.to(scores.device) * torch.arange(length, device=scores.device)).argmax(dim=1)
+        return scores[torch.arange(len(scores), device=scores.device), last]  # (B, labels)
+
+    def _loss(self, logits: Tensor, labels: Tensor, items: Tensor | int | None) -> Any:
+        """`items` counts the labels of all the batches that Trainer accumulates into one step."""
+        loss = self.loss_function(
+            labels=labels, pooled_logits=logits.float(), config=self.config, num_items_in_batch=items
+        )
+        if items is None or self.config.problem_type == "single_label_classification":
+            return loss
+        return loss * labels.numel() / items  # the library's other two losses ignore the count
+
+
+class TinyGPTForTokenClassification(TinyGPTPreTrainedModel):
+    """The decoder with a head on every token, which sees only the tokens up to it."""
+
+    _keys_to_ignore_on_load_unexpected = ["lm_head"]
+
+    def __init__(self, config: TinyGPTConfig) -> None:
+        super().__init__(config)
+        self.num_labels = config.num_labels or 0
+        self.model = TinyGPTModel(config)
+        self.dropout = nn.Dropout(config.classifier_dropout)
+        self.score = nn.Linear(config.hidden_size, self.num_labels)
+        self.post_init()
+
+    @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> TokenClassifierOutput:
+        outputs = self.model(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
+        )
+        logits = self.score(self.dropout(outputs.last_hidden_state))  # (B, T, labels)
+        return TokenClassifierOutput(
+            loss=None if labels is None else self.loss_function(logits, labels, self.config, **kwargs),
+            logits=logits,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+
 # Makes `save_pretrained` copy this file and its siblings, however the classes were imported.
 TinyGPTModel.register_for_auto_class("AutoModel")
 TinyGPTForCausalLM.register_for_auto_class("AutoModelForCausalLM")
+TinyGPTForSequenceClassification.register_for_auto_class("AutoModelForSequenceClassification")
+TinyGPTForTokenClassification.register_for_auto_class("AutoModelForTokenClassification")
+
+# Trainer tells a model's task by these tables, which registering leaves out. With label smoothing it would otherwise
+# not shift the labels, and would teach the model to copy its input.
+for _names, _model_class in (
+    (modeling_auto.MODEL_MAPPING_NAMES, TinyGPTModel),
+    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, TinyGPTForCausalLM),
+    (modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES, TinyGPTForSequenceClassification),
+    (modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES, TinyGPTForTokenClassification),
+):
+    _names[TinyGPTConfig.model_type] = _model_class.__name__

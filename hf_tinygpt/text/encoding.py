@@ -100,6 +100,19 @@ def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, boo
 
 def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> None:
     """Refuse text that the tokenizer would drop or alter: a model would then be scored on less than the text."""
+    altered, lost = _losses(tokenizer, documents)
+    if altered:
+        shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
+        what = f"these characters: {shown}" if lost else f"the text that starts {altered[0][:60]!r}"
+        raise InputError(f"The tokenizer drops or alters {what}. Change the text, or use another tokenizer.")
+
+
+def lost_characters(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> list[str]:
+    return _losses(tokenizer, documents)[1]
+
+
+def _losses(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> tuple[list[str], list[str]]:
+    """Passages that the tokenizer alters, and the characters to blame."""
     passages = spread_pieces(documents, CHECKED_CHARACTERS)
     characters, sampled = sorted(set().union(*documents)), set().union(*passages)
     # A lone character is tested between two letters, since some tokenizers strip white space at the ends.
@@ -107,12 +120,8 @@ def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> 
     letter = min(set(letters) - set(_altered(tokenizer, letters)), default="")
     probes = {letter + character + letter: character for character in characters}
     unsampled = [probe for probe, character in probes.items() if character not in sampled]
-    if not (altered := _altered(tokenizer, passages + unsampled)):
-        return
-    lost = [probes[probe] for probe in _altered(tokenizer, list(probes))]
-    shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
-    what = f"these characters: {shown}" if lost else f"the text that starts {altered[0][:60]!r}"
-    raise InputError(f"The tokenizer drops or alters {what}. Change the text, or use another tokenizer.")
+    altered = _altered(tokenizer, passages + unsampled)
+    return altered, [probes[probe] for probe in _altered(tokenizer, list(probes))] if altered else []
 
 
 def _altered(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import webencodings
 
@@ -36,14 +37,19 @@ def find_files(data: Paths | None) -> list[Path]:
     return files
 
 
-def read_documents(files: list[Path], texts: Iterable[str] | None = None) -> list[str]:
-    """One document for each file or string that is not blank."""
+def listed_texts(files: list[Path], texts: Iterable[Any] | None) -> list[Any] | None:
+    """What was given as `texts=`, once it is clear that the data came one way only."""
     if bool(files) == (texts is not None):
         raise InputError("Give the text one way: as file paths, or from Python as texts=[...].")
-    if isinstance(texts, str):
+    if isinstance(texts, str | dict):
         raise InputError("texts= takes a list of strings. For one document, write texts=[text].")
-    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
-        raise InputError(f"The files hold {format_size(size)}; the limit is {format_size(MAX_BYTES)}. Give fewer.")
+    return None if texts is None else list(texts)
+
+
+def read_documents(files: list[Path], texts: Iterable[str] | None = None) -> list[str]:
+    """One document for each file or string that is not blank."""
+    texts = listed_texts(files, texts)
+    check_size(files)
 
     if texts is None:
         documents = [read_text(file) for file in files]
@@ -54,6 +60,11 @@ def read_documents(files: list[Path], texts: Iterable[str] | None = None) -> lis
         names = ", ".join(map(str, files[:3])) + (" or the other files" if len(files) > 3 else "")
         raise InputError(f"There is no text in {names or 'texts='}. Give some that is not blank.")
     return documents
+
+
+def check_size(files: list[Path]) -> None:
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise InputError(f"The files hold {format_size(size)}; the limit is {format_size(MAX_BYTES)}. Give fewer.")
 
 
 def read_text(file: Path) -> str:
@@ -71,6 +82,10 @@ def read_text(file: Path) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{file} is not plain text: line {line} has a NUL byte. Save it as UTF-8.")
+    return normalize_line_ends(text)
+
+
+def normalize_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,6 +1,8 @@
 """Fit a run to a time budget: the clock, the machine's speed, and the pacing of the schedule."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +15,7 @@ DRIFT_OF_TIME_LEFT = 0.15  # early on, the machine's noise has time to average o
 PROBE_SECONDS = 0.03
 
 
-@dataclass(frozen=True)
+@dataclass
 class Clock:
     started: float  # by `time.perf_counter`
     budget: float | None  # seconds; None for a run by steps
@@ -24,6 +26,12 @@ class Clock:
 
     def left(self) -> float:
         return float("inf") if self.budget is None else TARGET_SHARE * self.budget + self.grace - self.elapsed()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before = time.perf_counter()
+        yield
+        self.started += time.perf_counter() - before
 
 
 def measure_flops(device: torch.device) -> float:
@@ -54,7 +62,8 @@ class Pacer:
     def start(self) -> None:
         self._times = [self.clock.elapsed()]
 
-    def step_done(self) -> None:
+    def step_done(self) -> tuple[int, list[tuple[int, int]]]:
+        """Returns the plan as it now stands: the last step, and the schedule's legs."""
         self._times.append(self.clock.elapsed())
         step = len(self._times) - 1
         recent = min(max(1, step - 1), max(WARMUP_STEPS, step // 4))  # leaves out the slow first step
@@ -67,8 +76,8 @@ class Pacer:
         falling = bool(self.schedule.legs)
         drift = abs(reachable - self.end) * step_seconds
         tolerance = max(DRIFT_OF_BUDGET * (self.clock.budget or 0), DRIFT_OF_TIME_LEFT * left)
-        if falling and (drift <= tolerance or step >= self.end):
-            return
-        self.end = reachable
-        if step < reachable and (falling or step >= max(2, PLATEAU_SHARE * reachable)):
-            self.schedule.legs.append((step, reachable))
+        if not falling or (drift > tolerance and step < self.end):
+            self.end = reachable
+            if step < reachable and (falling or step >= max(2, PLATEAU_SHARE * reachable)):
+                self.schedule.legs.append((step, reachable))
+        return self.end, self.schedule.legs

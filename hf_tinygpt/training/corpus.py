@@ -1,24 +1,31 @@
 """From documents to a tokenizer and two token streams, in the time that the budget can spare."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..terminal import say
+from ..evaluation.scoring import Score, score_model
+from ..sampling import generate, room_after
+from ..terminal import format_size, say
 from ..text.encoding import TokenStream, check_lossless, encode_documents
 from ..text.reading import count_bytes
 from ..text.splitting import Split, spread_sample
 from ..text.tokenizer import borrow_tokenizer, train_bpe, train_characters
 from .budget import Clock
 from .options import TrainOptions
-from .sizing import Compute, choose_vocab_size, expected_bytes
+from .sizing import Compute, Plan, choose_vocab_size, expected_bytes
+from .windows import WindowDataset, collate_windows
 
+SAMPLE_TOKENS = 96
 SAMPLE_CHARACTERS_PER_TOKEN = 300  # BPE learns from this much text for each token of its vocabulary
 CHARACTER_SAMPLE = 20_000_000  # a character too rare to be in this much text is left to its bytes
 PREPARATION_SHARE = 0.25  # of the time left; tokenizing is so much faster than training that this is never short
 TIMING_CHARACTERS = 100_000
 SCORING_SHARE = 0.5  # of the text that training reads; scoring is three times as fast
-MIN_SCORED_CHARACTERS = 1000
+MIN_SCORED_BYTES = 2000
 REPEATS_WORTH_A_WARNING = 0.25
 
 
@@ -29,34 +36,69 @@ class Corpus:
     training_bytes: int
     validation: TokenStream
     validation_bytes: int
-    vocab_size: int | None  # what BPE was asked for
     max_characters: int | None  # what the training text was cut to
 
+    @property
+    def tokens(self) -> int:
+        return len(self.training)
 
-def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, flops: float | None) -> Corpus:
-    """`flops` is the machine's speed, in a timed run."""
-    text_bytes = count_bytes(split.training)
-    vocab_size = None
-    if options.tokenizer == "bpe":
-        bytes_to_read = expected_bytes(options, text_bytes, None, Compute.left_on(clock, flops))
-        vocab_size = options.vocab_size or choose_vocab_size(split.training, text_bytes, bytes_to_read)
-        tokenizer = train_bpe(spread_sample(split.training, SAMPLE_CHARACTERS_PER_TOKEN * vocab_size), vocab_size)
-    elif options.tokenizer == "char":
-        tokenizer = train_characters(spread_sample(split.training, CHARACTER_SAMPLE))
-    else:
+    @property
+    def validation_tokens(self) -> int:
+        return len(self.validation)
+
+    def describe(self) -> str:
+        return f"{format_size(self.training_bytes)} to train on, {format_size(self.validation_bytes)} held out"
+
+    def dataset(self, plan: Plan, seed: int) -> WindowDataset:
+        return WindowDataset(self.training, self.tokenizer, plan.context, plan.max_steps * plan.batch_size, seed)
+
+    def collator(self, model: PreTrainedModel) -> Callable[[Any], dict[str, Tensor]]:
+        return collate_windows
+
+    def score(self, model: PreTrainedModel, context: int) -> Score:
+        return score_model(model, self.validation, text_bytes=self.validation_bytes, context=context)
+
+    def sample(self, model: PreTrainedModel, seed: int, max_time: float | None) -> str:
+        length = int(min(SAMPLE_TOKENS, room_after(model, 1)))
+        return generate(model, tokenizer=self.tokenizer, max_new_tokens=length, seed=seed, max_time=max_time)
+
+
+def make_tokenizer(
+    split: Split, options: TrainOptions, compute: Compute | None
+) -> tuple[PreTrainedTokenizerBase, int | None]:
+    """A new model's tokenizer, and the size that BPE was asked for."""
+    if options.tokenizer == "char":
+        return train_characters(spread_sample(split.training, CHARACTER_SAMPLE)), None
+    if options.tokenizer != "bpe":
         tokenizer = borrow_tokenizer(options.tokenizer)
+        check_lossless(tokenizer, split.training + split.validation)
+        return tokenizer, None
+    text_bytes = count_bytes(split.training)
+    bytes_to_read = expected_bytes(options, text_bytes, None, compute)
+    vocab_size = options.vocab_size or choose_vocab_size(split.training, text_bytes, bytes_to_read)
+    return train_bpe(spread_sample(split.training, SAMPLE_CHARACTERS_PER_TOKEN * vocab_size), vocab_size), vocab_size
 
+
+def prepare_corpus(
+    split: Split, tokenizer: PreTrainedTokenizerBase, options: TrainOptions, clock: Clock, scorable: int | None
+) -> Corpus:
+    """`scorable` is the most bytes of validation text that there is time for."""
     max_characters = options.max_characters
     training = spread_sample(split.training, max_characters) if max_characters else split.training
-    if affordable := _affordable_characters(tokenizer, training, clock):
+
+    def encode_sample(limit: int) -> int:
+        sample = spread_sample(training, limit)
+        encode_documents(tokenizer, sample)
+        return sum(map(len, sample))
+
+    if affordable := affordable_characters(sum(map(len, training)), encode_sample, clock):
         training, max_characters = spread_sample(split.training, affordable), affordable
     validation = split.validation
-    if compute := Compute.left_on(clock, flops):
-        bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), compute)
-        validation = _scorable(validation, bytes_to_read, bool(options.val))
+    if scorable:
+        validation = spread_sample(validation, scorable * sum(map(len, validation)) // count_bytes(validation))
+        if options.val and validation is not split.validation:
+            warn_of_partial_scoring(count_bytes(validation) / count_bytes(split.validation))
 
-    if options.tokenizer not in ("bpe", "char"):
-        check_lossless(tokenizer, training + validation)
     if (repeated := Split(training, validation).repeated_share()) >= REPEATS_WORTH_A_WARNING:
         say(
             f"Warning: about {repeated:.0%} of the validation text is repeated in the training text, so the "
@@ -68,20 +110,20 @@ def prepare_corpus(split: Split, options: TrainOptions, clock: Clock, flops: flo
         training_bytes=count_bytes(training),
         validation=encode_documents(tokenizer, validation),
         validation_bytes=count_bytes(validation),
-        vocab_size=vocab_size,
         max_characters=max_characters,
     )
 
 
-def _affordable_characters(tokenizer: PreTrainedTokenizerBase, documents: list[str], clock: Clock) -> int | None:
-    """How much of the training text there is time to tokenize; None if all of it."""
-    total = sum(map(len, documents))
+def affordable_characters(total: int, encode_sample: Callable[[int], int], clock: Clock) -> int | None:
+    """How many of `total` characters there is time to tokenize; None if all of them.
+
+    `encode_sample` tokenizes about the number of characters that it is given, and returns how many it took.
+    """
     if clock.budget is None or total <= 10 * TIMING_CHARACTERS:
         return None
-    sample = spread_sample(documents, TIMING_CHARACTERS)
     before = clock.elapsed()
-    encode_documents(tokenizer, sample)
-    seconds = (clock.elapsed() - before) * total / sum(map(len, sample))
+    sampled = encode_sample(TIMING_CHARACTERS)
+    seconds = (clock.elapsed() - before) * total / sampled
     if seconds <= 2 * PREPARATION_SHARE * clock.left():  # a slight saving is not worth losing text for
         return None
     affordable = max(TIMING_CHARACTERS, int(total * PREPARATION_SHARE * clock.left() / seconds))
@@ -92,13 +134,10 @@ def _affordable_characters(tokenizer: PreTrainedTokenizerBase, documents: list[s
     return affordable
 
 
-def _scorable(validation: list[str], bytes_to_read: int, given_by_user: bool) -> list[str]:
-    """As much of the validation text as a timed run can score without starving its training."""
-    share = SCORING_SHARE * bytes_to_read / count_bytes(validation)
-    sample = spread_sample(validation, max(MIN_SCORED_CHARACTERS, int(share * sum(map(len, validation)))))
-    if given_by_user and sample is not validation:
-        say(
-            f"Warning: there is time to score only {count_bytes(sample) / count_bytes(validation):.1%} of --val. "
-            "`tinygpt eval` scores all of it."
-        )
-    return sample
+def scorable_bytes(bytes_to_read: int, scorings: int) -> int:
+    """As much validation text as a timed run can score that often without starving its training."""
+    return max(MIN_SCORED_BYTES, int(SCORING_SHARE * bytes_to_read / scorings))
+
+
+def warn_of_partial_scoring(share: float) -> None:
+    say(f"Warning: there is time to score only {share:.1%} of --val. `tinygpt eval` scores all of it.")

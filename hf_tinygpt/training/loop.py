@@ -1,7 +1,9 @@
 """The Trainer run: pacing, the progress bar and `metrics.jsonl`."""
 
+import contextlib
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,17 +11,18 @@ from typing import Any, TextIO
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
-from transformers import PreTrainedModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import TrainerControl, TrainerState
 
 from ..errors import InputError
 from .budget import Clock, Pacer
-from .corpus import Corpus
+from .finetuning import finetuning_optimizer
+from .job import Job
+from .lora import DEFAULT_RANK, adapted
 from .optimizer import MuonAdamW
-from .options import TrainOptions
+from .processes import Processes
 from .schedule import Schedule
 from .sizing import Plan
-from .windows import WindowDataset, collate_windows
 
 LOSS_SMOOTHING = 0.1
 SCORING_COST = 0.4  # of training on the same tokens
@@ -42,7 +45,10 @@ class LeanTrainer(Trainer):
 class StepReporter(TrainerCallback):
     """After each step: records its figures, moves the bar, and ends the run when the pacer says so."""
 
-    def __init__(self, plan: Plan, clock: Clock, pacer: Pacer | None, bar: tqdm, metrics: TextIO) -> None:
+    def __init__(
+        self, plan: Plan, clock: Clock, pacer: Pacer | None, processes: Processes, bar: tqdm, metrics: TextIO
+    ) -> None:
+        self.processes = processes
         self.plan = plan
         self.clock = clock
         self.pacer = pacer
@@ -55,11 +61,14 @@ class StepReporter(TrainerCallback):
         self.began = self.clock.elapsed()
         if self.pacer:
             self.pacer.start()
+        if not self.processes.is_first:  # or every process would drop out the same units
+            torch.manual_seed(torch.initial_seed() + self.processes.rank)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if self.pacer:
-            self.pacer.step_done()
-            control.should_training_stop |= state.global_step >= self.pacer.end
+        if pacer := self.pacer:
+            # One clock rules, or the processes would follow different rates and stop at different steps.
+            pacer.end, pacer.schedule.legs = self.processes.from_first(pacer.step_done)
+            control.should_training_stop |= state.global_step >= pacer.end
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs, step = kwargs["logs"], state.global_step
@@ -96,13 +105,12 @@ def keep_freed_memory() -> None:
     torch.empty(2**25 - 2**13, dtype=torch.uint8)
 
 
-def fit(
-    model: PreTrainedModel, corpus: Corpus, plan: Plan, options: TrainOptions, clock: Clock, metrics_file: Path
-) -> tuple[int, Schedule]:
-    """Train `model` in place, on its device. Returns the number of steps taken, and the schedule they followed."""
+def fit(job: Job, clock: Clock, processes: Processes, metrics_file: Path) -> tuple[int, Schedule]:
+    """Train the job's model in place, on its device. Returns the steps taken, and the schedule they followed."""
+    model, material, plan, options = job.model, job.material, job.plan, job.options
     pacer = None
     if clock.budget:
-        scoring_steps = SCORING_COST * len(corpus.validation) / plan.step_tokens
+        scoring_steps = SCORING_COST * processes.count * material.validation_tokens / plan.step_tokens
         saving_seconds = SAVING_SECONDS + model.get_memory_footprint() / DISK_BYTES_PER_SECOND
         pacer = Pacer(clock, plan.max_steps, scoring_steps, saving_seconds)
         schedule = pacer.schedule
@@ -112,42 +120,46 @@ def fit(
     arguments = OneDeviceArguments(
         output_dir=str(metrics_file.parent),
         max_steps=plan.max_steps,
-        per_device_train_batch_size=plan.batch_size,
+        per_device_train_batch_size=plan.batch_size // processes.count,
         train_sampling_strategy="sequential",  # the dataset shuffles itself
         seed=options.seed,
         use_cpu=model.device.type == "cpu",
         dataloader_pin_memory=False,
         remove_unused_columns=False,
+        ddp_find_unused_parameters=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    optimizer = MuonAdamW(model, options.lr, plan.weight_decay)
-    trainer = LeanTrainer(
-        model=model,
-        args=arguments,
-        train_dataset=WindowDataset(
-            corpus.training, corpus.tokenizer, plan.context, plan.max_steps * plan.batch_size, options.seed
-        ),
-        data_collator=collate_windows,
-        optimizers=(optimizer, LambdaLR(optimizer, schedule)),
-    )
-    trainer.remove_callback(PrinterCallback)
+    collator = material.collator(model)
+    use_cache = getattr(model.config, "use_cache", True)
+    torch.manual_seed(options.seed)
     with (
-        metrics_file.open("w", encoding="utf-8", buffering=1) as metrics,
+        adapted(model, options.lora_rank or DEFAULT_RANK, job.new_rows) if options.lora else contextlib.nullcontext(),
+        open(metrics_file if processes.is_first else os.devnull, "w", encoding="utf-8", buffering=1) as metrics,
         tqdm(
             total=plan.expected_steps,
             bar_format="Training {percentage:3.0f}%|{bar:20}| step {n_fmt}/{total_fmt}{postfix}",
             mininterval=0.2 if sys.stderr.isatty() else 2.0,  # a log file keeps every redraw
             miniters=1,
-            disable=options.quiet,
+            disable=options.quiet or not processes.is_first,
         ) as bar,
     ):
-        trainer.add_callback(StepReporter(plan, clock, pacer, bar, metrics))
+        optimizer = finetuning_optimizer(model, plan) if options.base else MuonAdamW(model, plan.lr, plan.weight_decay)
+        trainer = LeanTrainer(
+            model=model,
+            args=arguments,
+            train_dataset=material.dataset(plan, options.seed),
+            data_collator=collator,
+            optimizers=(optimizer, LambdaLR(optimizer, schedule)),
+            callbacks=[StepReporter(plan, clock, pacer, processes, bar, metrics)],
+        )
+        trainer.remove_callback(PrinterCallback)
         keep_freed_memory()
         trainer.train()
-    model.config.use_cache = True  # Trainer turned it off, and that would be saved
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # a launcher may have asked for autocast
+    model.config.use_cache = use_cache  # Trainer turned it off, and that would be saved
     model.eval()
     return trainer.state.global_step, schedule

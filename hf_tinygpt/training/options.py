@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..model.configuration_tinygpt import PRESETS
 from ..sampling import SEED_LIMIT
 from ..text.tokenizer import MIN_BPE_VOCABULARY
+from .lora import DEFAULT_RANK
 from .optimizer import DEFAULT_LR
 from .schedule import Schedule
 
@@ -68,6 +69,12 @@ def _preset(value: Any) -> str:
     return str(value)
 
 
+def _license(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", value.lower()):
+        raise ValueError("a licence's id on the Hub, such as mit, apache-2.0 or cc-by-4.0")
+    return value.lower()
+
+
 def _schedule(value: Any) -> str:
     return str(Schedule.parse(str(value)))
 
@@ -82,6 +89,8 @@ def _count(section: str, lowest: int, highest: int, help: str, default: int | No
 
 
 _RUN, _MODEL, _TUNING = "Run", "Model (chosen from the text and the budget unless given)", "Optimizer"
+_BASE = "Fine-tuning"
+_NEW_MODEL_ONLY = ("preset", "tokenizer", "vocab_size", "layers", "width", "heads", "config")
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,11 @@ class TrainOptions:
     demo: bool = _option(_RUN, bool, bool, "Train on Python's language reference, for 30s by default.", False)
     overwrite: bool = _option(_RUN, bool, bool, "Replace an earlier run's model in --out.", False)
     quiet: bool = _option(_RUN, bool, bool, "Show warnings only: no plan and no progress bar.", False)
+    license: str | None = _option(_RUN, str, _license, "Licence for the model card. Default: none.", metavar="ID")
+
+    base: str | None = _option(_BASE, str, _name, "Continue this model: a folder or a Hub id.", metavar="MODEL")
+    lora: bool = _option(_BASE, bool, bool, "Train LoRA adapters only, and merge them into the saved model.", False)
+    lora_rank: int | None = _count(_BASE, 1, 1024, f"Rank of the adapters. Default: {DEFAULT_RANK}.")
 
     preset: str = _option(_MODEL, str, _preset, f"Architecture: {', '.join(PRESETS)}.", "modern", "NAME")
     tokenizer: str = _option(_MODEL, str, _name, "bpe, char, or a folder, tokenizer.json or Hub id.", "bpe", "NAME")
@@ -109,8 +123,10 @@ class TrainOptions:
     heads: int | None = _count(_MODEL, 1, 256, "Attention heads in each block.")
     config: str | None = _option(_MODEL, str, _name, "JSON of TinyGPTConfig fields, for any switch.", metavar="FILE")
 
-    lr: float = _option(_TUNING, float, _number(1e-8, 1), "Muon's peak rate; AdamW's follows it.", DEFAULT_LR, "X")
-    batch_size: int | None = _count(_TUNING, 1, 2**16, "Windows in each step. Default: grows with the model.")
+    lr: float | None = _option(
+        _TUNING, float, _number(1e-8, 1), f"Peak rate: Muon's, {DEFAULT_LR}; with --base AdamW's, chosen.", metavar="X"
+    )
+    batch_size: int | None = _count(_TUNING, 1, 2**16, "Rows in each step, over all processes. Default: chosen.")
     weight_decay: float | None = _option(
         _TUNING, float, _number(0, 100), "Default: stronger for a shorter text.", metavar="X"
     )
@@ -147,9 +163,21 @@ class TrainOptions:
             conflicts.append(f"--schedule reaches 0 at step {end}, before --steps {self.steps}. Make them agree.")
         if self.vocab_size and self.tokenizer != "bpe":
             conflicts.append(f"--vocab-size applies to --tokenizer bpe, not {self.tokenizer}. Leave one of them out.")
-        if self.weight_decay and self.lr * self.weight_decay >= 1:
-            conflicts.append(f"--weight-decay {self.weight_decay} x --lr {self.lr} must be below 1. Lower one.")
+        if self.weight_decay and (lr := self.lr or DEFAULT_LR) * self.weight_decay >= 1:
+            conflicts.append(f"--weight-decay {self.weight_decay} x --lr {lr} must be below 1. Lower one.")
+        if self.lora and not self.base:
+            conflicts.append("--lora adapts a trained model. Name it with --base.")
+        if self.lora_rank and not self.lora:
+            conflicts.append("--lora-rank needs --lora.")
+        if self.base:
+            fixed = [flag(name) for name in _NEW_MODEL_ONLY if getattr(self, name) != getattr(TrainOptions, name)]
+            if fixed:
+                conflicts.append(f"--base brings its own tokenizer and sizes. Leave out {', '.join(fixed)}.")
         return conflicts
+
+    @property
+    def base_is_on_hub(self) -> bool:
+        return self.base is not None and not os.path.exists(self.base)
 
     @property
     def seconds(self) -> float | None:
@@ -158,7 +186,12 @@ class TrainOptions:
 
     def given(self) -> dict[str, Any]:
         """The options that are set, without switches that are off."""
-        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        unused = _NEW_MODEL_ONLY if self.base else ()
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value is not None and value is not False and name not in unused
+        }
 
 
 def flag(name: str) -> str:

@@ -3,38 +3,77 @@
 import dataclasses
 import hashlib
 import os
-import platform
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
-import transformers
 
-from .. import __version__
-from ..terminal import shell_command
+from ..publishing.card import FILES_SHOWN, CardFacts, describe_files, library_versions, literal, public_name
+from ..terminal import format_size, shell_command
 from ..text.reading import count_bytes
 from .options import TrainOptions, flag
 
 
-def repeat_command(files: list[Path], pinned: TrainOptions) -> str:
+def repeat_command(files: list[Path], pinned: TrainOptions, processes: int) -> str:
     """The command that makes the same weights again, from any directory. For `texts=` it is a Python call."""
-    tokenizer_is_path = pinned.tokenizer not in ("bpe", "char") and os.path.exists(pinned.tokenizer)
-    options = dataclasses.replace(
-        pinned,
-        out=os.path.abspath(pinned.out or "run") + "-again",
-        val=pinned.val and os.path.abspath(pinned.val),
-        config=pinned.config and os.path.abspath(pinned.config),
-        tokenizer=os.path.abspath(pinned.tokenizer) if tokenizer_is_path else pinned.tokenizer,
-        overwrite=False,
-        quiet=False,
-    ).given()
-    if not files and not pinned.demo:
-        return f"hf_tinygpt.train(texts=texts, {', '.join(f'{name}={value!r}' for name, value in options.items())})"
-    words = ["tinygpt", "train", *(os.path.abspath(file) for file in files)]
-    for name, value in options.items():
+    again = dataclasses.replace(pinned, out=os.path.abspath(pinned.out or "run") + "-again")
+    return _command(files, again, processes, os.path.abspath)
+
+
+def _command(files: Sequence[Path], options: TrainOptions, processes: int, show_path: Callable[[Any], str]) -> str:
+    shown = dataclasses.replace(options, overwrite=False, quiet=False).given()
+    paths = ["out", "val", "config"]
+    paths += [
+        name
+        for name in ("tokenizer", "base")
+        if shown.get(name, "bpe") not in ("bpe", "char") and os.path.exists(shown[name])
+    ]
+    shown |= {name: show_path(shown[name]) for name in paths if name in shown}
+    if not files and not options.demo:
+        return f"hf_tinygpt.train(texts=texts, {', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+    program = ["torchrun", "--nproc-per-node", str(processes), "-m", "hf_tinygpt"] if processes > 1 else ["tinygpt"]
+    words = [*program, "train", *map(show_path, files)]
+    for name, value in shown.items():
         words += [flag(name)] if value is True else [flag(name), str(value)]
     return shell_command(words)
+
+
+def card_facts(pinned: TrainOptions, record: dict[str, Any], conversations: bool) -> CardFacts:
+    """What is public of a run's record."""
+    data, metrics = record["data"], record["metrics"]
+    files = [Path(file) for file in data["files"]]
+    if pinned.base:
+        how = " with LoRA adapters, which are merged into its weights" if pinned.lora else ""
+        origin = f"It was fine-tuned from {literal(public_name(pinned.base))}{how}, by hf_tinygpt."
+    else:
+        origin = f"It was trained from scratch by hf_tinygpt, with the {literal(pinned.preset)} preset."
+    source = describe_files(files) or ("Python's language reference" if pinned.demo else "given from Python")
+    items, scored = ("conversations", "replies") if conversations else ("documents", "text")
+    results = [f"Bits per byte: {metrics['bits_per_byte']:.3f}", f"Loss: {metrics['loss']:.3f} nats per token"]
+    if "base_loss" in metrics:
+        results[0] += f", from {metrics['base_bits_per_byte']:.3f} before fine-tuning"
+        results[1] += f", from {metrics['base_loss']:.3f}"
+    results.append(f"Both on {format_size(metrics['bytes'])} of held-out {scored}, after {metrics['steps']:,} steps")
+    listed = files if len(files) <= FILES_SHOWN else [*files[:FILES_SHOWN], Path("...")]
+    return CardFacts(
+        origin=origin,
+        sections={
+            "Data": [
+                f"Source: {source}",
+                f"Size: {data['bytes']:,} bytes; {items}: {data['documents']:,}",
+                f"SHA-256 of the text as read: `{data['sha256']}`",
+            ],
+            "Results": results,
+        },
+        command=_command(listed, pinned, record["environment"]["processes"], _base_name),
+        base_model=pinned.base if pinned.base_is_on_hub else None,
+        license=pinned.license,
+    )
+
+
+def _base_name(path: str | Path) -> str:
+    return os.path.basename(os.path.abspath(path))
 
 
 def describe_data(files: list[Path], documents: list[str]) -> dict[str, Any]:
@@ -50,13 +89,6 @@ def describe_data(files: list[Path], documents: list[str]) -> dict[str, Any]:
     }
 
 
-def describe_environment() -> dict[str, Any]:
+def describe_environment(processes: int) -> dict[str, Any]:
     """What else must match for a repeat to be the same bit for bit."""
-    return {
-        "hf_tinygpt": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "transformers": transformers.__version__,
-        "tokenizers": tokenizers.__version__,
-        "cpu": torch.backends.cpu.get_cpu_capability(),
-    }
+    return library_versions() | {"cpu": torch.backends.cpu.get_cpu_capability(), "processes": processes}

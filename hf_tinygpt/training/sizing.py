@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..text.splitting import spread_sample
 from ..text.tokenizer import MIN_BPE_VOCABULARY
 from .budget import Clock
+from .optimizer import DEFAULT_LR
 from .options import TrainOptions
 
 
@@ -36,6 +37,7 @@ SHAPES = (
     Shape(8, 512, 512, 16, min_steps=10_000, min_tokens=10_000_000),
 )
 HEAD_SIZE = 32
+SAMPLE_TEMPERATURE = 0.8
 
 MAX_PASSES = 25  # over the text, in a timed run; validation loss had stopped falling by then
 MIN_PLANNED_STEPS = 200  # what even a few lines of text need
@@ -51,20 +53,25 @@ TYPICAL_BYTES_PER_TOKEN, TYPICAL_VOCABULARY = 2.7, 1536
 MAX_VOCABULARY = 16_384
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    layers: int
-    width: int
-    heads: int
+    layers: int | None = None  # a base model brings its own sizes
+    width: int | None = None
+    heads: int | None = None
     context: int
-    batch_size: int
+    row_tokens: int  # on average; conversations do not fill the context
+    batch_size: int  # over all processes
+    lr: float
     weight_decay: float
     expected_steps: int
     max_steps: int
 
     @property
     def step_tokens(self) -> int:
-        return self.batch_size * self.context
+        return self.batch_size * self.row_tokens
+
+    def shared_by(self, processes: int) -> Self:
+        return dataclasses.replace(self, batch_size=processes * math.ceil(self.batch_size / processes))
 
     def pin(self, options: TrainOptions) -> TrainOptions:
         choices = {name: value for name, value in vars(self).items() if hasattr(options, name)}
@@ -99,13 +106,16 @@ def make_plan(options: TrainOptions, tokens: int, vocab_size: int, compute: Comp
     steps_per_pass = tokens / (shape.batch_size * shape.context)
     max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MAX_PASSES * steps_per_pass))
     steps = min(steps_of[shape], max_steps)
-    decay = _shrink_per_step(steps, steps_per_pass) / options.lr
+    lr = options.lr or DEFAULT_LR
+    decay = _shrink_per_step(steps, steps_per_pass) / lr
     return Plan(
         layers=shape.layers,
         width=shape.width,
         heads=options.heads or _choose_heads(shape.width),
         context=shape.context,
+        row_tokens=shape.context,
         batch_size=shape.batch_size,
+        lr=lr,
         weight_decay=min(10.0, float(f"{decay:.2g}")) if options.weight_decay is None else options.weight_decay,
         expected_steps=steps,
         max_steps=max_steps,

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer
 import hf_tinygpt
 from support import PRESETS, ROOT, random_ids, run_python, tiny_model
 
-CODE = {"configuration_tinygpt.py", "generation_tinygpt.py", "modeling_tinygpt.py"}
+CODE = {"configuration_tinygpt.py", "generation_tinygpt.py", "hub_tinygpt.py", "modeling_tinygpt.py"}
 WITHOUT_THE_PACKAGE = "import sys; sys.modules['hf_tinygpt'] = None; remote = True"
 WITH_THE_PACKAGE = "import hf_tinygpt; remote = False"
 RELOAD = """
@@ -102,14 +102,14 @@ def test_a_missing_bias_does_not_reset_its_weight(tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(CODE))
-def test_the_shipped_code_imports_only_public_names_of_torch_and_transformers(name):
+def test_the_shipped_code_imports_only_public_names_that_come_with_transformers(name):
     for node in ast.walk(ast.parse((ROOT / "hf_tinygpt" / "model" / name).read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.level:
             assert (node.level, f"{node.module}.py" in CODE) == (1, True)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 parts = f"{getattr(node, 'module', alias.name)}.{alias.name}".split(".")
-                assert parts[0] in {"torch", "transformers", *sys.stdlib_module_names}
+                assert parts[0] in {"torch", "transformers", "huggingface_hub", "safetensors", *sys.stdlib_module_names}
                 assert not any(part.startswith("_") for part in parts)
 
 

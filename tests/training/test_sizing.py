@@ -40,7 +40,7 @@ def test_any_plan_keeps_what_was_pinned_and_makes_a_model(tokens, seconds, heads
         plan.context,
     )
     assert plan.context <= tokens
-    assert 0 < plan.weight_decay * options.lr <= 0.11
+    assert 0 < plan.weight_decay * plan.lr <= 0.11
     assert TinyGPTConfig(hidden_size=plan.width, num_attention_heads=plan.heads).head_dim >= 6
 
 

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_tinygpt
 from hf_tinygpt import InputError, train
+from hf_tinygpt.publishing.folder import MODEL_FILES
 from hf_tinygpt.text.splitting import split_documents
 from hf_tinygpt.training import corpus
-from hf_tinygpt.training.folder import MODEL_FILES
 from support import PRESETS, prose, run_python
 
 QUICK = {"steps": 5, "device": "cpu"}
@@ -30,8 +30,9 @@ def record(folder):
 
 
 def test_the_folder_is_the_returned_model_and_holds_nothing_private(trained, book):
-    assert {entry.name for entry in trained.out.iterdir()} == {*MODEL_FILES, "_run"}
-    for name in MODEL_FILES:
+    public = {*MODEL_FILES, "README.md"} - {"chat_template.jinja"}
+    assert {entry.name for entry in trained.out.iterdir()} == {*public, "_run"}
+    for name in public:
         assert book.parent.parent.name.encode() not in (trained.out / name).read_bytes()
     model, tokenizer = AutoModelForCausalLM.from_pretrained(trained.out), AutoTokenizer.from_pretrained(trained.out)
     inputs = tokenizer("The king sold", return_tensors="pt")

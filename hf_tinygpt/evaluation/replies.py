@@ -1,0 +1,64 @@
+"""How well a model predicts the replies in conversations."""
+
+import inspect
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from ..loading import inference, vocabulary_size
+from ..text.chat_format import Example
+from .scoring import Score, batch_tokens, scoring_bar
+
+IGNORED = -100
+
+
+def keeps_chosen_logits(model: PreTrainedModel) -> bool:
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
+
+
+def collate_examples(examples: list[Example], replies_only: bool) -> dict[str, Tensor]:
+    """A batch. `replies_only` skips the head at the other positions, where it can be half of a small model's work."""
+    # Padding on the right needs no mask: no real token can see it.
+    ids = pad_sequence([torch.from_numpy(example.ids) for example in examples], batch_first=True).long()
+    is_reply = pad_sequence([torch.from_numpy(example.is_reply[1:]) for example in examples], batch_first=True)
+    inputs, targets = ids[:, :-1].contiguous(), ids[:, 1:].masked_fill(~is_reply, IGNORED)
+    if replies_only:
+        targets = targets[is_reply]
+        return {"input_ids": inputs, "labels": targets, "shift_labels": targets, "logits_to_keep": is_reply}
+    return {
+        "input_ids": inputs,
+        "labels": torch.nn.functional.pad(targets, (1, -1), value=IGNORED),
+        "shift_labels": targets,
+    }
+
+
+def score_replies(model: PreTrainedModel, examples: list[Example], context: int, progress: bool = False) -> Score:
+    """The token that ends a reply counts, since stopping is part of replying."""
+    nats, tokens = 0.0, 0
+    with inference(model):
+        for rows in scoring_bar(list(_batches(examples, batch_tokens(vocabulary_size(model)))), progress):
+            batch = {
+                name: value.to(model.device)
+                for name, value in collate_examples(rows, keeps_chosen_logits(model)).items()
+            }
+            targets = batch.pop("shift_labels").flatten()
+            del batch["labels"]
+            logits = model(**batch, use_cache=False)[0].flatten(0, -2)
+            nats += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum").item()
+            tokens += int((targets != IGNORED).sum())
+    text_bytes = sum(example.reply_bytes for example in examples)
+    return Score(nats / math.log(2) / text_bytes, nats / tokens, tokens, text_bytes, context)
+
+
+def _batches(examples: list[Example], tokens: int) -> Iterator[list[Example]]:
+    rows: list[Example] = []
+    for example in sorted(examples, key=len):
+        if rows and (len(rows) + 1) * len(example) > tokens:
+            yield rows
+            rows = []
+        rows.append(example)
+    yield rows

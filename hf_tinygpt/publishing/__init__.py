@@ -1,0 +1,1 @@
+"""What leaves this machine: the output folder, its card, and the upload to the Hub."""

@@ -1,0 +1,112 @@
+"""The model card of an output folder. It is public, so it holds no training text and no path."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from huggingface_hub import ModelCardData
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from .. import __version__
+from ..loading import vocabulary_size, window_size
+from ..model.configuration_tinygpt import TinyGPTConfig
+from ..model.hub_tinygpt import loading_example
+from ..terminal import printable
+
+FILES_SHOWN = 10
+CONTINUE_TEXT = """tokens = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=50)
+print(tokenizer.decode(tokens[0], skip_special_tokens=True))"""
+ANSWER_MESSAGE = """messages = [{"role": "user", "content": "Hello"}]
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+tokens = model.generate(**prompt, max_new_tokens=50)
+print(tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
+
+@dataclass(frozen=True)
+class CardFacts:
+    """What a job says of its model. The texts are Markdown: pass anything of the user's through `literal`."""
+
+    origin: str  # a sentence on how the model came to be
+    sections: dict[str, list[str]] = field(default_factory=dict)  # each heading's bullet points
+    command: str | None = None  # with each path cut down by `public_name`; shown as it is
+    base_model: str | None = None  # a Hub id
+    license: str | None = None
+
+
+def public_name(source: str | os.PathLike[str]) -> str:
+    """A file or folder by its base name; a Hub id as it is."""
+    is_local = os.path.lexists(source) or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", os.fspath(source))
+    return os.path.basename(os.path.abspath(source)) if is_local else os.fspath(source)
+
+
+def literal(text: str) -> str:
+    """A code span that shows `text` as it is, whatever markup it holds."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if "`" in text else ""
+    return fence + padding + _one_line(text) + padding + fence
+
+
+def _one_line(text: str) -> str:
+    # A file name need not be valid Unicode.
+    return printable(text).replace("\n", "\\n").encode(errors="backslashreplace").decode()
+
+
+def describe_files(files: Sequence[str | os.PathLike[str]]) -> str:
+    names = ", ".join(literal(os.path.basename(file)) for file in files[:FILES_SHOWN])
+    return names + (f" and {len(files) - FILES_SHOWN:,} more" if len(files) > FILES_SHOWN else "")
+
+
+def library_versions() -> dict[str, str]:
+    return {
+        "hf_tinygpt": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "transformers": transformers.__version__,
+        "tokenizers": tokenizers.__version__,
+    }
+
+
+def render_card(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, facts: CardFacts) -> str:
+    """`name` is the folder's base name."""
+    ours = model.config.model_type == TinyGPTConfig.model_type
+    chats = tokenizer is not None and bool(tokenizer.chat_template)
+    metadata: dict[str, Any] = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["hf_tinygpt", *["custom_code"] * ours, *["conversational"] * chats],
+        "base_model": facts.base_model,
+        "license": facts.license,
+    }
+    example = loading_example(name, type(model).__name__, with_tokenizer=tokenizer is not None)
+    if tokenizer is not None:
+        example += "\n" + (ANSWER_MESSAGE if chats else CONTINUE_TEXT)
+
+    parts = [
+        f"---\n{ModelCardData(**metadata).to_yaml()}\n---",
+        f"# {literal(name)}",
+        f"A causal language model of {model.num_parameters():,} parameters ({literal(type(model).__name__)}), with a "
+        f"vocabulary of {vocabulary_size(model):,} and a window of {window_size(model):,} tokens. {facts.origin}",
+        f"## Use\n\n```python\n{example}\n```",
+    ]
+    if ours:
+        parts.append(
+            "`trust_remote_code=True` runs the Python files stored here, and needs Transformers 5.24 or later. After "
+            "`import hf_tinygpt` it can be left out."
+        )
+    for heading, points in facts.sections.items():
+        parts.append(f"## {heading}\n\n" + "\n".join(f"- {point}" for point in points))
+    if facts.command:
+        parts.append(f"## Command\n\nFiles are shown by base name.\n\n    {_one_line(facts.command)}")
+    versions = ", ".join(f"{library} {version}" for library, version in library_versions().items())
+    parts.append(f"## Versions\n\n{versions}.")
+    parts.append(
+        "## Limits\n\nA model this small imitates its training text, and must not inform any decision. It can repeat "
+        "that text word for word, with whatever is private or offensive in it."
+    )
+    return "\n\n".join(parts) + "\n"

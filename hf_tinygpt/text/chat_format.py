@@ -1,0 +1,153 @@
+"""Conversations to token ids through a chat template, with each reply's tokens marked."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import InputError
+from ..terminal import say
+from .conversations import Conversation, Message
+from .reading import count_bytes
+
+# Plain words, so that a base model needs no new token; short, since a tiny model's window is.
+CHAT_TEMPLATE = """\
+{{- bos_token or '' }}
+{%- for message in messages %}
+    {{- message['role'] | capitalize + ':\\n' }}
+    {%- if message['role'] == 'assistant' %}
+        {%- generation %}{{ message['content'] + eos_token }}{% endgeneration %}
+    {%- else %}
+        {{- message['content'] + '\\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- 'Assistant:\\n' }}
+{%- endif %}
+"""
+BATCH_RECORDS = 1000
+_BREAK = "\0"  # in no message, so it can mark where the tokenizer must not join characters
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: NDArray[np.int32]
+    is_reply: NDArray[np.bool_]  # with the token that ends each reply
+    reply_bytes: int
+    whole: bool  # False if its later turns did not fit
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def as_text(conversation: Conversation) -> str:
+    """Much as our template lays it out, for choosing a vocabulary."""
+    return "".join(f"{role.capitalize()}:\n{content}\n" for role, content in conversation)
+
+
+class ChatFormat:
+    """A tokenizer's own chat template, or ours where it has none."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        if not tokenizer.chat_template and tokenizer.eos_token is None:
+            raise InputError("This model has no chat template and no end-of-text token, so it cannot end a reply.")
+        self.template = None if tokenizer.chat_template else CHAT_TEMPLATE
+        self.markers = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._marker = re.compile("|".join(map(re.escape, self.markers.values())) or "(?!)")
+
+    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
+        """What the model continues to answer the last message."""
+        return self._encode([self._render(messages, asking=True)])[0]
+
+    def examples(self, conversations: list[Conversation], context: int) -> list[Example | None]:
+        """Each conversation, up to its last reply that ends inside `context` tokens; None if no reply does."""
+        examples = []
+        for start in range(0, len(conversations), BATCH_RECORDS):
+            batch = [list(self._turns(each, context)) for each in conversations[start : start + BATCH_RECORDS]]
+            # Prompt and reply are encoded apart, so that the prompt has the tokens that it has when the model is used.
+            ids = iter(
+                self._encode([text for turns in batch for prompt, reply, _ in turns for text in (prompt, reply)])
+            )
+            for conversation, turns in zip(conversations[start : start + BATCH_RECORDS], batch, strict=True):
+                encoded = [(next(ids), next(ids), index) for _, _, index in turns]
+                examples.append(_join_turns(conversation, encoded, context))
+        return examples
+
+    def _turns(self, conversation: Conversation, context: int) -> Iterator[tuple[str, str, int]]:
+        """For each reply: the template's text since the one before, its own, and its place among the messages."""
+        done = ""
+        for index, message in enumerate(conversation[: context + 1]):  # each takes a token at least
+            if message.role != "assistant" or index == 0:
+                continue
+            prompt = self._render(conversation[:index], asking=True)
+            answered = self._render(conversation[: index + 1], asking=False)
+            if not (prompt.startswith(done) and answered.startswith(prompt)):
+                raise InputError(
+                    "This model's chat template rewrites earlier turns, so the replies cannot be told from the rest. "
+                    "Remove chat_template.jinja from a copy of its folder, and ours is used."
+                )
+            yield prompt[len(done) :], answered[len(prompt) :], index
+            done = answered
+
+    def _render(self, messages: Sequence[Message], asking: bool) -> str:
+        # A marker such as <|endoftext|> inside a message is text, and must not become the special token.
+        unmarked = [
+            {"role": role, "content": self._marker.sub(lambda found: found[0][0] + _BREAK + found[0][1:], content)}
+            for role, content in messages
+        ]
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    unmarked, chat_template=self.template, add_generation_prompt=asking, tokenize=False
+                )
+            )
+        except jinja2.TemplateError as error:
+            roles = ", ".join(role for role, _ in messages[:10])
+            raise InputError(f"This model's chat template refuses a conversation of {roles}: {error}") from error
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        parts = [text.split(_BREAK) for text in texts]
+        flat = list(itertools.chain.from_iterable(parts)) or [""]
+        ids = iter(self.tokenizer(flat, add_special_tokens=False, verbose=False)["input_ids"])
+        return [[token for _ in pieces for token in next(ids)] for pieces in parts]
+
+
+def _join_turns(
+    conversation: Conversation, turns: list[tuple[list[int], list[int], int]], context: int
+) -> Example | None:
+    ids: list[int] = []
+    is_reply: list[bool] = []
+    kept = []
+    for prompt, reply, index in turns:
+        if len(ids) + len(prompt) + len(reply) > context + 1:  # the last token is never an input
+            break
+        ids += prompt + reply
+        is_reply += [False] * len(prompt) + [True] * len(reply)
+        kept.append(index)
+    if not kept:
+        return None
+    reply_bytes = count_bytes(conversation[index].content for index in kept)
+    return Example(np.array(ids, dtype=np.int32), np.array(is_reply), reply_bytes, kept[-1] == len(conversation) - 1)
+
+
+def fitting_examples(examples: list[Example | None], context: int, what: str, fix: str) -> list[Example]:
+    """Those that fit, after saying how many did not. A cut reply would teach the model to stop in mid-sentence."""
+    fitting = [example for example in examples if example is not None]
+    if not fitting:
+        raise InputError(f"All {len(examples):,} {what} are longer than the context of {context} tokens. {fix}")
+    skipped, shortened = len(examples) - len(fitting), sum(not example.whole for example in fitting)
+    if skipped or shortened:
+        fates = [f"{skipped:,} were skipped"] * bool(skipped) + [f"{shortened:,} lost their last turns"] * bool(
+            shortened
+        )
+        say(
+            f"Warning: {skipped + shortened:,} of {len(examples):,} {what} are too long for the context of {context} "
+            f"tokens: {' and '.join(fates)}. {fix}"
+        )
+    return fitting

@@ -1,0 +1,158 @@
+"""Instruction and chat records, in one form."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+from ..terminal import say
+from .reading import check_size, check_unicode, normalize_line_ends
+from .records import JSON_SUFFIXES, is_message, named_fields, read_records
+from .splitting import MANY_DOCUMENTS, VALIDATION_SHARE
+
+ROLES = ("system", "user", "assistant")
+MAX_VALIDATION_RECORDS = 500
+_FORMS = "instruction and output (with or without input), prompt and completion, or messages"
+_TELLING_FIELDS = {"instruction", "prompt", "completion", "messages"}
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+Conversation = tuple[Message, ...]
+
+
+def read_conversations(files: list[Path], texts: Sequence[Any] | None = None) -> list[Conversation] | None:
+    """The conversations in the files, or in the records given from Python. None if the data is plain text."""
+    check_size(files)
+    sources = {str(file): read_records(file) if file.suffix.lower() in JSON_SUFFIXES else None for file in files}
+    if texts is not None:
+        sources["texts="] = [(f"texts[{index}]", record) for index, record in enumerate(texts)]
+    talks = {name: records for name, records in sources.items() if records and _holds_conversations(records)}
+    if not talks:
+        return None
+    if plain := [name for name, records in sources.items() if name not in talks and records != []]:
+        raise InputError(
+            f"{next(iter(talks))} holds conversations, and {plain[0]} does not. Train on one kind, then continue on "
+            "the other with --base."
+        )
+
+    places = [(place, record) for records in talks.values() for place, record in records if record]
+    conversations = {place: _up_to_last_reply(_messages(place, record)) for place, record in places}
+    if unanswered := [place for place, conversation in conversations.items() if not conversation]:
+        if len(unanswered) == len(conversations):
+            raise InputError(f"No record has both a request and a reply, beginning with {unanswered[0]}. Give some.")
+        say(f"Warning: skipped {len(unanswered):,} records that lack a request or a reply. First: {unanswered[0]}.")
+    return list(filter(None, conversations.values()))
+
+
+def _holds_conversations(records: list[tuple[str, Any]]) -> bool:
+    return any(
+        _TELLING_FIELDS & named_fields(record).keys() if isinstance(record, dict) else is_message(record[0])
+        for _, record in records
+        if record and isinstance(record, dict | list)
+    )
+
+
+def _messages(place: str, record: Any) -> list[Message]:
+    if isinstance(record, list):
+        return _turns(place, "messages", record)
+    if not isinstance(record, dict):
+        raise InputError(f"{place} is a {type(record).__name__}; like the others, it must be an object with {_FORMS}.")
+    fields, named = named_fields(record), named_fields(dict.fromkeys(record, True)).keys()
+    system = _text(place, "system", fields.get("system", ""))
+    opening = [Message("system", system)] if system.strip() else []
+    if "messages" in fields:
+        return opening + _turns(place, "messages", fields["messages"])
+    if {"prompt", "completion"} <= named and "instruction" not in fields:
+        prompt, completion = (fields.get(name, "") for name in ("prompt", "completion"))
+        return opening + _turns(place, "prompt", prompt, "user") + _turns(place, "completion", completion, "assistant")
+    if {"instruction", "output"} <= named:
+        instruction, extra, output = (_text(place, n, fields.get(n, "")) for n in ("instruction", "input", "output"))
+        request = "\n\n".join(part for part in (instruction, extra) if part.strip())
+        return [*opening, Message("user", request), Message("assistant", output)]
+    raise InputError(f"{place} has the fields {', '.join(named)[:200]}; it needs {_FORMS}. Rename or add them.")
+
+
+def _turns(place: str, name: str, value: Any, role_of_text: str | None = None) -> list[Message]:
+    if role_of_text and not isinstance(value, list):
+        return [Message(role_of_text, _text(place, name, value))]
+    if not isinstance(value, list) or not all(map(is_message, value)):
+        raise InputError(f"{place}: {name} must be a list of objects, each with a role and a content.")
+    messages = []
+    for fields in map(named_fields, value):
+        if (role := str(fields["role"]).strip().lower()) not in ROLES:
+            raise InputError(f"{place} has the role {role[:50]!r}; it must be one of {', '.join(ROLES)}.")
+        messages.append(Message(role, _text(place, "content", fields.get("content", ""))))
+    return messages
+
+
+def _text(place: str, name: str, value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        value = "".join(part["text"] for part in value)  # as chat APIs save it
+    text = check_unicode(str(value) if isinstance(value, int | float) else value, f"{place}: {name}")
+    if "\0" in text:
+        raise InputError(f"{place}: {name} has a NUL character. Remove it.")
+    return normalize_line_ends(text)
+
+
+def _up_to_last_reply(messages: list[Message]) -> Conversation:
+    messages = [message for message in messages if message.content.strip()]
+    while messages and messages[-1].role != "assistant":
+        messages.pop()
+    return tuple(messages) if any(message.role != "assistant" for message in messages) else ()
+
+
+def split_conversations(
+    conversations: list[Conversation], validation: list[Conversation] | None
+) -> tuple[list[Conversation], list[Conversation]]:
+    """Training and validation records, with no request on both sides. No seed affects this."""
+    if validation is None:
+        if len(conversations) < 2:
+            raise InputError("There is 1 conversation, and training needs at least 2. Give more: hundreds work well.")
+        copies = Counter(map(_requests, conversations))
+        if len(copies) < MANY_DOCUMENTS and len(conversations) >= 2 * len(copies):
+            # A few requests, repeated: each must be learnt, so only spare copies can be held out.
+            say("Warning: the validation records repeat the training ones, so their score will be too good.")
+            last = {_requests(conversation): index for index, conversation in enumerate(conversations)}
+            spare = {index for requests, index in last.items() if copies[requests] > 1}
+            kept = [conversation for index, conversation in enumerate(conversations) if index not in spare]
+            return kept, [conversations[index] for index in sorted(spare)]
+        chosen = _held_out_requests(copies)
+        validation = [conversation for conversation in conversations if _requests(conversation) in chosen]
+    held_out = set(map(_requests, validation))
+    training = [conversation for conversation in conversations if _requests(conversation) not in held_out]
+    if not training:
+        raise InputError("--val holds all of the training requests. Give other records, or leave --val out.")
+    return training, validation
+
+
+def _requests(conversation: Conversation) -> str:
+    return "\0".join(message.content for message in conversation if message.role != "assistant")
+
+
+def _held_out_requests(copies: Counter[str]) -> set[str]:
+    target = min(VALIDATION_SHARE * copies.total(), MAX_VALIDATION_RECORDS)
+    chosen: set[str] = set()
+    count = 0
+    # A request with very many copies comes last, since it would be most of the validation set.
+    for requests in sorted(copies, key=lambda text: (copies[text] > max(1, target), zlib.crc32(text.encode()))):
+        if count >= target or (chosen and copies[requests] > target):
+            break
+        chosen.add(requests)
+        count += copies[requests]
+    return chosen
+
+
+def count_characters(conversations: Iterable[Conversation]) -> int:
+    return sum(len(message.content) for conversation in conversations for message in conversation)
+
+
+def spread_conversations(conversations: list[Conversation], limit: int) -> list[Conversation]:
+    """Whole records of about `limit` characters in all, taken evenly."""
+    count = max(1, min(len(conversations), len(conversations) * limit // count_characters(conversations)))
+    return [conversations[index * len(conversations) // count] for index in range(count)]

@@ -1,0 +1,124 @@
+"""Conversations as training material: the loss is on the replies only."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..evaluation.replies import collate_examples, keeps_chosen_logits, score_replies
+from ..evaluation.scoring import Score
+from ..sampling import continue_ids, room_after
+from ..text.chat_format import CHAT_TEMPLATE, ChatFormat, Example, fitting_examples
+from ..text.conversations import Conversation, count_characters, spread_conversations
+from .budget import Clock
+from .corpus import SAMPLE_TOKENS, affordable_characters, warn_of_partial_scoring
+from .sizing import Plan
+
+BATCHES_SORTED_TOGETHER = 8  # by length, which halves the padding; more would fix who shares a batch
+
+
+@dataclass(frozen=True)
+class Dialogues:
+    tokenizer: PreTrainedTokenizerBase
+    training: list[Example]
+    validation: list[Example]
+    sample_request: Conversation
+    max_characters: int | None  # what the training records were cut to
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.training))
+
+    @property
+    def validation_tokens(self) -> int:
+        return sum(map(len, self.validation))
+
+    def describe(self) -> str:
+        return f"{len(self.training):,} conversations to train on, {len(self.validation):,} held out; loss on replies"
+
+    def dataset(self, plan: Plan, seed: int) -> "ExampleDataset":
+        return ExampleDataset(self.training, plan.batch_size, plan.max_steps, seed)
+
+    def collator(self, model: PreTrainedModel) -> Callable[[Any], dict[str, torch.Tensor]]:
+        return partial(collate_examples, replies_only=keeps_chosen_logits(model))
+
+    def score(self, model: PreTrainedModel, context: int) -> Score:
+        return score_replies(model, self.validation, context)
+
+    def sample(self, model: PreTrainedModel, seed: int, max_time: float | None) -> str:
+        ids = ChatFormat(self.tokenizer).prompt_ids(self.sample_request)
+        length = int(min(SAMPLE_TOKENS, room_after(model, len(ids))))
+        reply = continue_ids(model, self.tokenizer, ids, max_new_tokens=length, seed=seed, max_time=max_time)
+        return f"> {self.sample_request[-1].content}\n{reply}"
+
+
+def prepare_dialogues(
+    training: list[Conversation],
+    validation: list[Conversation],
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    context: int,
+    fix: str,
+    max_characters: int | None,
+    clock: Clock,
+    scorable_bytes: int | None,
+    validation_given: bool,
+) -> Dialogues:
+    """`fix` says how to get a longer context."""
+    tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
+    chat = ChatFormat(tokenizer)
+    everything = training
+    if max_characters:
+        training = spread_conversations(everything, max_characters)
+
+    def encode_sample(limit: int) -> int:
+        sample = spread_conversations(training, limit)
+        chat.examples(sample, context)
+        return count_characters(sample)
+
+    if affordable := affordable_characters(count_characters(training), encode_sample, clock):
+        training, max_characters = spread_conversations(everything, affordable), affordable
+    examples = fitting_examples(chat.examples(training, context), context, "training records", fix)
+
+    scored = spread_conversations(validation, scorable_bytes) if scorable_bytes else validation
+    if validation_given and len(scored) < len(validation):
+        warn_of_partial_scoring(len(scored) / len(validation))
+    held_out = chat.examples(scored, context)
+    fitting = fitting_examples(held_out, context, "validation records", fix)
+    first = next(itertools.compress(scored, held_out))
+    reply_at = next(index for index, message in enumerate(first) if index and message.role == "assistant")
+    return Dialogues(tokenizer, examples, fitting, first[:reply_at], max_characters)
+
+
+class ExampleDataset(torch.utils.data.Dataset[Example]):
+    """Examples to be read in order, `batch_size` at a time. Item i depends only on the seed and i."""
+
+    def __init__(self, examples: list[Example], batch_size: int, steps: int, seed: int) -> None:
+        self.examples = examples
+        self.lengths = np.array([len(example) for example in examples])
+        self.batch_size = batch_size
+        self.length = steps * batch_size
+        self.seed = seed
+        self.rows_per_pass = -(-len(examples) // batch_size) * batch_size
+        self._pass = -1
+        self._order = np.empty(0, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Example:
+        if not 0 <= index < self.length:
+            raise IndexError(index)
+        number, place = divmod(index, self.rows_per_pass)
+        if number != self._pass:
+            random = np.random.default_rng([self.seed, number])
+            order = np.resize(random.permutation(len(self.examples)), self.rows_per_pass)
+            group = np.arange(len(order)) // (BATCHES_SORTED_TOGETHER * self.batch_size)
+            batches = order[np.lexsort((self.lengths[order], group))].reshape(-1, self.batch_size)
+            self._pass, self._order = number, random.permutation(batches).ravel()
+        return self.examples[self._order[place]]

@@ -1,0 +1,51 @@
+"""Training through PEFT's low-rank adapters, which are merged into the weights at the end."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..errors import InputError
+
+DEFAULT_RANK = 16
+ALPHA_PER_RANK = 2
+
+
+def check_peft_installed() -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise InputError('--lora needs PEFT. Run: pip install "hf-tinygpt[lora]"')
+
+
+@contextlib.contextmanager
+def adapted(model: PreTrainedModel, rank: int, new_rows: range) -> Iterator[None]:
+    """Meanwhile each matrix in the model's blocks has an adapter. Only those and its tokens' `new_rows` learn."""
+    from peft import LoraConfig, get_peft_model
+
+    def new_rows_only(gradient: Tensor) -> Tensor:
+        return torch.cat((torch.zeros_like(gradient[: new_rows.start]), gradient[new_rows.start :]))
+
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    settings = LoraConfig(
+        r=rank, lora_alpha=ALPHA_PER_RANK * rank, target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    with_adapters: Any = get_peft_model(model, settings)  # changes the model in place
+    tables = token_tables(model) if new_rows else []
+    hooks = [table.requires_grad_().register_hook(new_rows_only) for table in tables]
+    yield
+    with_adapters.merge_and_unload()
+    for hook in hooks:
+        hook.remove()
+    for parameter in trainable:
+        parameter.requires_grad_()
+
+
+def token_tables(model: PreTrainedModel) -> list[Tensor]:
+    """The parameters that have a row for each token."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return list(dict.fromkeys(parameter for layer in layers for parameter in layer.parameters()))
