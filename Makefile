@@ -3,8 +3,9 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 OLDEST_TRANSFORMERS := 5.24.0
+NOT_CORE := ecosystem/test_libraries.py test_install.py test_scripts.py
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest conformance lint
 
 demo: $(VENV)/installed
 	$(BIN)/tinygpt train --demo --out demo --overwrite
@@ -13,9 +14,13 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest $(ARGS)
 
+# The core is all but the tests of other libraries and of packaging.
 test-oldest: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest $(NOT_CORE:%=--ignore=tests/%) $(ARGS)
+
+conformance: $(VENV)/installed-dev
+	$(BIN)/python scripts/conformance.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .training.result import TrainResult
     from .training.run import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Chat",
     "InputError",

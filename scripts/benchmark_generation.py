@@ -13,6 +13,20 @@ VOCABULARY, CONTEXT, REPEATS = 1024, 128, 5
 SHAPES = {"1M": (4, 128, 4), "11M": (6, 384, 6)}  # layers, width, heads
 
 
+def same_shape_models(shape: str, *presets: str) -> list[Any]:
+    """Stock GPT-2, then ours with each preset."""
+    layers, width, heads = SHAPES[shape]
+    sizes: dict[str, Any] = {
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": CONTEXT,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+    }
+    stock = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
+    return [stock, *(TinyGPTForCausalLM(TinyGPTConfig.from_preset(preset, **sizes)) for preset in presets)]
+
+
 def tokens_per_second(model: Any, prompt_length: int, new_tokens: int) -> float:
     prompt = torch.ones(1, prompt_length, dtype=torch.long)
     start = time.perf_counter()
@@ -26,16 +40,8 @@ def main() -> None:
     tokens = parser.parse_args().tokens
 
     print("| Size | Stock GPT-2 | `gpt2` | `modern` | `modern`, past the window |\n|---|---|---|---|---|")
-    for name, (layers, width, heads) in SHAPES.items():
-        sizes: dict[str, Any] = {
-            "vocab_size": VOCABULARY,
-            "max_position_embeddings": CONTEXT,
-            "num_hidden_layers": layers,
-            "hidden_size": width,
-            "num_attention_heads": heads,
-        }
-        stock = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)).eval()
-        gpt2, modern = (TinyGPTForCausalLM(TinyGPTConfig.from_preset(p, **sizes)).eval() for p in ("gpt2", "modern"))
+    for name in SHAPES:
+        stock, gpt2, modern = (model.eval() for model in same_shape_models(name, "gpt2", "modern"))
         cases = [(stock, 1), (gpt2, 1), (modern, 1), (modern, CONTEXT)]
         rounds = [[tokens_per_second(model, prompt, tokens) for model, prompt in cases] for _ in range(REPEATS)]
         speeds = [max(column) for column in zip(*rounds, strict=True)]

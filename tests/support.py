@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 PRESETS = ["modern", "gpt2", "lecture", "lecture-tied", "femto"]
+NO_DROPOUT = {"attention_dropout": 0, "residual_dropout": 0, "embedding_dropout": 0, "classifier_dropout": 0}
 TINY = {
     "vocab_size": 61,
     "hidden_size": 24,
@@ -33,8 +36,8 @@ def randomize(model, seed=0):
     return model.eval()
 
 
-def tiny_model(preset="modern", seed=0, **overrides):
-    return randomize(TinyGPTForCausalLM(TinyGPTConfig.from_preset(preset, **TINY | overrides)), seed)
+def tiny_model(preset="modern", seed=0, model_class=TinyGPTForCausalLM, **overrides):
+    return randomize(model_class(TinyGPTConfig.from_preset(preset, **TINY | overrides)), seed)
 
 
 def random_ids(*shape, seed=1):
@@ -61,9 +64,39 @@ def prose(characters, seed=0):
     return "".join(lines)[:characters]
 
 
+def questions(count, seed=0):
+    """Instruction records whose answer is a word of the request."""
+    lines = prose(60 * count, seed).splitlines()[:count]
+    return [
+        {"instruction": " ".join(line.split()[:5]), "input": "", "output": " ".join(line.split()[:2]) + "."}
+        for line in lines
+    ]
+
+
+def language_rows(count, length=12, seed=1):
+    """Rows of unequal length for a Trainer."""
+    return [
+        {"input_ids": row[: 3 + index % (length - 2)].tolist()}
+        for index, row in enumerate(random_ids(count, length, seed=seed))
+    ]
+
+
+def word_tokenizer():
+    """One for `tiny_model`: the words w3 to w60 are those ids."""
+    words = ["<pad>", "<eos>", "<unk>", *(f"w{number}" for number in range(3, TINY["vocab_size"]))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>")
+
+
+def assert_same_weights(first, second, atol=0):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=atol, rtol=0)
+
+
 def run_python(*arguments, cwd, python=sys.executable, **environment):
-    """Standard output of a new, offline Python process, which must succeed."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_MODULES_CACHE": str(cwd / "modules")} | environment
+    """Standard output of a new Python process, which must succeed. It is offline, but for the `hub` fixture's Hub."""
+    offline = str(int(not os.environ.get("HF_ENDPOINT", "").startswith("http://127.0.0.1:")))
+    environment = os.environ | {"HF_HUB_OFFLINE": offline, "HF_MODULES_CACHE": str(cwd / "modules")} | environment
     done = subprocess.run(
         [python, *map(str, arguments)],
         cwd=cwd,

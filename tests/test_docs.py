@@ -22,10 +22,11 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_python_examples_run(page, trained, book, tmp_path, monkeypatch, capsys):
+def test_the_python_examples_run(page, trained, book, instructions, hub, tmp_path, monkeypatch, capsys):
     shutil.copytree(trained.out, tmp_path / "run")
     for name in ("book.txt", "other.txt"):
         shutil.copy(book, tmp_path / name)
+    shutil.copy(instructions, tmp_path)
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in examples(page):

@@ -1,12 +1,16 @@
-"""That the benchmarks run and compare the right things. Their timings are never asserted."""
+"""That the examples work, and that the benchmarks run and compare the right things. Timings are never asserted."""
 
 import sys
 
 import pytest
 
 import benchmark_generation
+import benchmark_trainer_step
 import benchmark_training
+import finetune_with_trainer
 import hf_tinygpt
+import load_model
+import publish_model
 import yardstick
 
 
@@ -38,3 +42,23 @@ def test_the_generation_benchmark_reports_each_size(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--tokens", "2"])
     benchmark_generation.main()
     assert capsys.readouterr().out.count("x)") == 4 * len(benchmark_generation.SHAPES)
+
+
+def test_the_trainer_benchmark_reports_each_size(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--steps", "1", "--rounds", "1", "--batch-size", "1"])
+    benchmark_trainer_step.main()
+    assert capsys.readouterr().out.count("x |") == len(benchmark_generation.SHAPES)
+
+
+def test_the_examples_fine_tune_publish_and_load(hub, trained, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "new.txt").write_text("The cat sat.\n" * 400)
+    for script, *words in [
+        (finetune_with_trainer, trained.out, text, tmp_path / "tuned", "--steps", 40),
+        (publish_model, tmp_path / "tuned", "you/cat"),
+        (load_model, "you/cat", "The cat"),
+    ]:
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["script", *map(str, words)])
+        script.main()
+    assert hub.repos["you/cat"].private
+    assert capsys.readouterr().out.startswith("The cat sat.")

@@ -52,12 +52,12 @@ class TinyGPTSinusoidalEmbedding(nn.Module):
 
     def __init__(self, config: TinyGPTConfig) -> None:
         super().__init__()
-        self.weight = nn.Buffer(torch.empty(config.max_position_embeddings, config.hidden_size))
+        self.window, self.width = config.max_position_embeddings, config.hidden_size
+        self.weight = nn.Buffer(self.initial_table().to(torch.get_default_dtype()))
 
     def initial_table(self) -> Tensor:
-        window, width = self.weight.shape
-        angles = position_angles(window, width, base=10000.0)
-        return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)[:, :width]  # (W, C)
+        angles = position_angles(self.window, self.width, base=10000.0)
+        return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)[:, : self.width].contiguous()  # (W, C)
 
     def forward(self, position_ids: Tensor) -> Tensor:
         return self.weight[position_ids]
@@ -69,11 +69,11 @@ class TinyGPTRotaryTable(nn.Module):
     def __init__(self, config: TinyGPTConfig) -> None:
         super().__init__()
         self.theta = config.rope_parameters["rope_theta"]
-        self.weight = nn.Buffer(torch.empty(2, config.max_position_embeddings, 1, config.head_dim), persistent=False)
+        self.window, self.head_dim = config.max_position_embeddings, config.head_dim
+        self.weight = nn.Buffer(self.initial_table().to(torch.get_default_dtype()), persistent=False)
 
     def initial_table(self) -> Tensor:
-        _, window, _, head_dim = self.weight.shape
-        angles = position_angles(window, head_dim, self.theta)
+        angles = position_angles(self.window, self.head_dim, self.theta)
         cos, sin = angles.cos(), angles.sin()
         return torch.stack((torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1))).unsqueeze(2)  # (2, W, 1, D)
 
@@ -408,7 +408,14 @@ class TinyGPTForSequenceClassification(TinyGPTPreTrainedModel):
         **kwargs: Any,
     ) -> SequenceClassifierOutputWithPast:
         outputs = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
         )
         logits = self._at_last_token(self.score(outputs.last_hidden_state), input_ids, attention_mask)
         return SequenceClassifierOutputWithPast(
@@ -467,7 +474,14 @@ class TinyGPTForTokenClassification(TinyGPTPreTrainedModel):
         **kwargs: Any,
     ) -> TokenClassifierOutput:
         outputs = self.model(
-            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
+            input_ids,
+            attention_mask,
+            position_ids,
+            cache,
+            inputs_embeds,
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
         )
         logits = self.score(self.dropout(outputs.last_hidden_state))  # (B, T, labels)
         return TokenClassifierOutput(

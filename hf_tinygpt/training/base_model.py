@@ -39,6 +39,7 @@ class BaseModel:
             raise InputError(f"--context is {options.context}, and the base model's window is {window}. Lower it.")
         if window > 1:
             check_causal(model)
+        model.loss_type = model.loss_type or "ForCausalLM"  # for GPT-2 the library would warn, then take this
         return cls(model, tokenizer)
 
     def add_missing_tokens(self, training: list[str], validation: list[str]) -> None:

@@ -21,13 +21,12 @@ from .sizing import (
 )
 
 # Tuned on distilgpt2 and on a 0.7M Shakespeare model, with TinyStories and with instruction data.
-RATE_AT_GPT2_WIDTH, GPT2_WIDTH, RATE_POWER = 1e-4, 768, 2.0
+RATE_AT_GPT2_WIDTH, GPT2_WIDTH, RATE_POWER = 2e-4, 768, 1.3
 MAX_RATE = 3e-3
 LORA_RATE_RATIO = 5
 STEP_TOKENS = 512
 LONGEST_WINDOW = 256  # of text; longer ones cost more and teach a short run nothing more
-MAX_PASSES = {"small": 6, "large": 3}  # in a timed run; more only memorised
-LARGE_PARAMETERS = 10_000_000
+MAX_PASSES = 3  # in a timed run; six scored worse
 MIN_PLANNED_STEPS = 40
 
 
@@ -37,8 +36,7 @@ def plan_finetuning(model: PreTrainedModel, options: TrainOptions, tokens: int, 
     batch_size = options.batch_size or max(2, step_tokens // context)
     parameters = model.num_parameters()
 
-    passes = MAX_PASSES["large" if parameters >= LARGE_PARAMETERS else "small"]
-    max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(passes * tokens / (batch_size * context)))
+    max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MAX_PASSES * tokens / (batch_size * context)))
     steps = max_steps
     if compute:
         seconds = STEP_OVERHEAD_SECONDS + 6 * parameters * batch_size * context / (MATMUL_EFFICIENCY * compute.flops)
@@ -57,7 +55,7 @@ def plan_finetuning(model: PreTrainedModel, options: TrainOptions, tokens: int, 
 def _rate(model: PreTrainedModel, lora: bool) -> float:
     """Narrower models take larger steps."""
     rate = RATE_AT_GPT2_WIDTH * (GPT2_WIDTH / model.config.get_text_config().hidden_size) ** RATE_POWER
-    return float(f"{min(MAX_RATE, rate * (LORA_RATE_RATIO if lora else 1)):.1g}")
+    return float(f"{min(MAX_RATE, rate) * (LORA_RATE_RATIO if lora else 1):.1g}")
 
 
 def finetuning_bytes(model: PreTrainedModel, options: TrainOptions, text_bytes: int, compute: Compute | None) -> int:

@@ -78,9 +78,9 @@ def _base_name(path: str | Path) -> str:
 
 def describe_data(files: list[Path], documents: list[str]) -> dict[str, Any]:
     digest = hashlib.sha256()
-    for document in documents:
-        digest.update(document.encode())
-        digest.update(b"\xff")  # never part of UTF-8, so the boundaries count too
+    for index, document in enumerate(documents):
+        # 0xff is never part of UTF-8, so the boundaries count too. One plain file gets its usual hash.
+        digest.update(b"\xff" * (index > 0) + document.encode())
     return {
         "files": [os.path.abspath(file) for file in files],
         "documents": len(documents),

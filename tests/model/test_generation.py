@@ -113,6 +113,7 @@ def limited_modes():
 
 
 @pytest.mark.parametrize("mode", limited_modes())
+@pytest.mark.deprecated_call
 def test_modes_that_cannot_crop_are_right_inside_the_window_and_raise_past_it(mode):
     model, prompt = tiny_model("lecture"), random_ids(1, 4).repeat(1, 2)
     inside = model.generate(prompt, max_new_tokens=WINDOW + 1 - 8, **limited_modes()[mode])

@@ -1,0 +1,142 @@
+"""A Hub on the loopback interface, with as much of its HTTP API as uploading and loading a model needs."""
+
+import base64
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+USER, WRITE_TOKEN, READ_TOKEN = "you", "hf_writer", "hf_reader"
+REPO = r"([\w.-]+/[\w.-]+)"
+
+
+@dataclass
+class Repo:
+    private: bool
+    files: dict = field(default_factory=dict)
+
+    @property
+    def sha(self):
+        return hashlib.sha1(repr(sorted((name, hash(data)) for name, data in self.files.items())).encode()).hexdigest()
+
+
+class Refusal(Exception):
+    def __init__(self, status, code=None):
+        self.status, self.code = status, code
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}
+        self.large_files = {}  # by SHA-256
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def route(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        routes = [
+            ("POST /api/repos/create", self.create),
+            ("POST /api/validate-yaml", lambda: self.send({})),
+            (rf"POST /api/models/{REPO}/preupload/\w+", self.preupload),
+            (rf"POST /{REPO}\.git/info/lfs/objects/batch", self.large_file_addresses),
+            (r"PUT /large/(\w+)", self.receive_large_file),
+            (rf"POST /api/models/{REPO}/commit/\w+", self.commit),
+            (rf"GET /api/models/{REPO}(?:/revision/\w+)?", self.info),
+            (rf"GET /api/models/{REPO}/tree/\w+", self.tree),
+            (rf"(?:GET|HEAD) /{REPO}/resolve/\w+/(.+)", self.download),
+        ]
+        request = f"{self.command} {unquote(urlsplit(self.path).path)}"
+        try:
+            for pattern, answer in routes:
+                if match := re.fullmatch(pattern, request):
+                    return answer(*match.groups())
+            raise Refusal(404, "EntryNotFound")
+        except Refusal as refusal:
+            headers = {"X-Error-Code": refusal.code} if refusal.code else {}
+            return self.send({"error": f"Refused with {refusal.status}"}, refusal.status, headers)
+
+    do_GET = do_HEAD = do_POST = do_PUT = route
+
+    def send(self, content, status=200, headers=None):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(data), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def readable(self, name):
+        repo, known = self.server.repos.get(name), self.token in (WRITE_TOKEN, READ_TOKEN)
+        if repo is None or (repo.private and not known):
+            raise Refusal(404 if known else 401, "RepoNotFound")
+        return repo
+
+    def check_writable(self, name):
+        if self.token not in (WRITE_TOKEN, READ_TOKEN):
+            raise Refusal(401)
+        if self.token != WRITE_TOKEN or not name.startswith(f"{USER}/"):
+            raise Refusal(403)
+
+    def create(self):
+        asked = json.loads(self.body)
+        name = f"{asked['organization'] or USER}/{asked['name']}"
+        self.check_writable(name)
+        status = 409 if name in self.server.repos else 200
+        self.server.repos.setdefault(name, Repo(private=asked.get("visibility") == "private"))
+        self.send({"url": f"{self.server.url}/{name}"}, status)
+
+    def preupload(self, name):
+        self.check_writable(name)
+        paths = [file["path"] for file in json.loads(self.body)["files"]]
+        modes = {path: "lfs" if path.endswith((".safetensors", ".bin")) else "regular" for path in paths}
+        self.send({"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]})
+
+    def large_file_addresses(self, name):
+        self.check_writable(name)
+        objects = json.loads(self.body)["objects"]
+        uploads = [{"actions": {"upload": {"href": f"{self.server.url}/large/{each['oid']}"}}} for each in objects]
+        self.send({"objects": [each | upload for each, upload in zip(objects, uploads, strict=True)]})
+
+    def receive_large_file(self, digest):
+        if hashlib.sha256(self.body).hexdigest() != digest:
+            raise Refusal(400)
+        self.server.large_files[digest] = self.body
+        self.send({})
+
+    def commit(self, name):
+        self.check_writable(name)
+        repo = self.readable(name)
+        for line in map(json.loads, self.body.splitlines()):
+            kind, value = line["key"], line["value"]
+            if kind == "file":
+                repo.files[value["path"]] = base64.b64decode(value["content"])
+            elif kind == "lfsFile":
+                repo.files[value["path"]] = self.server.large_files[value["oid"]]
+            elif kind == "deletedFile":
+                del repo.files[value["path"]]
+        self.send({"commitUrl": f"{self.server.url}/{name}/commit/{repo.sha}", "commitOid": repo.sha})
+
+    def info(self, name):
+        repo = self.readable(name)
+        siblings = [{"rfilename": path} for path in repo.files]
+        self.send({"id": name, "sha": repo.sha, "private": repo.private, "siblings": siblings, "tags": []})
+
+    def tree(self, name):
+        files = self.readable(name).files.items()
+        self.send([{"type": "file", "path": p, "size": len(d), "oid": hashlib.sha1(d).hexdigest()} for p, d in files])
+
+    def download(self, name, path):
+        repo = self.readable(name)
+        if path not in repo.files:
+            raise Refusal(404, "EntryNotFound")
+        data = repo.files[path]
+        self.send(data, headers={"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": repo.sha})

@@ -1,0 +1,34 @@
+import io
+import sys
+
+import pytest
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from hf_tinygpt import Chat, InputError
+from support import questions, randomize
+
+
+def test_the_command_answers_each_line(assistant, tinygpt, monkeypatch):
+    first, second = (record["instruction"] for record in questions(2, seed=3))
+    expected = [Chat(assistant.out, temperature=0).reply(message) for message in (first, second)]
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"\ufeff{first}\r\n\n/new\n{second}"))
+    assert tinygpt("chat", assistant.out, "--temperature", 0) == (0, "\n".join(expected) + "\n", "")
+
+
+def test_a_model_without_a_template_is_told_how_to_get_one(trained, tinygpt):
+    code, _, err = tinygpt("chat", trained.out)
+    assert (code, "no chat template" in err, "--base" in err) == (1, True, True)
+
+
+def test_the_model_sees_the_latest_exchanges_that_fit_its_window(assistant):
+    sizes = {"vocab_size": len(assistant.tokenizer), "n_positions": 120, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    model, prompts = randomize(GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: prompts.append(ids[0][0]))
+    chat = Chat(model, tokenizer=assistant.tokenizer, system="Be brief.", max_new_tokens=4, seed=0)
+    for number in range(12):
+        chat.reply(f"[{number}]")
+    last = assistant.tokenizer.decode([ids for ids in prompts if len(ids) > 1][-1])
+    assert [text in last for text in ("Be brief.", "[0]", "[10]", "[11]")] == [True, False, True, True]
+    with pytest.raises(InputError, match="window is 120"):
+        chat.reply("ж" * 100)
+    assert len(chat.messages) == 24
