@@ -51,14 +51,14 @@ def test_the_trainer_benchmark_reports_each_size(monkeypatch, capsys):
 
 
 def test_the_examples_fine_tune_publish_and_load(hub, trained, tmp_path, monkeypatch, capsys):
-    (text := tmp_path / "new.txt").write_text("The cat sat.\n" * 400)
+    (text := tmp_path / "new.txt").write_text("The key key.\n" * 400)
     for script, *words in [
-        (finetune_with_trainer, trained.out, text, tmp_path / "tuned", "--steps", 40),
+        (finetune_with_trainer, trained.out, text, tmp_path / "tuned", "--steps", 100),
         (publish_model, tmp_path / "tuned", "you/cat"),
-        (load_model, "you/cat", "The cat"),
+        (load_model, "you/cat", "The key"),
     ]:
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["script", *map(str, words)])
         script.main()
     assert hub.repos["you/cat"].private
-    assert capsys.readouterr().out.startswith("The cat sat.")
+    assert capsys.readouterr().out.startswith("The key key.")

@@ -18,7 +18,7 @@ ALPHA_PER_RANK = 2
 
 def check_peft_installed() -> None:
     if importlib.util.find_spec("peft") is None:
-        raise InputError('--lora needs PEFT. Run: pip install "hf-tinygpt[lora]"')
+        raise InputError("--lora needs PEFT. Run: pip install peft")
 
 
 @contextlib.contextmanager
