@@ -1,0 +1,78 @@
+"""Declare a job's options once, for the Python API, the command's help and the record."""
+
+import dataclasses
+import difflib
+import numbers
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from .errors import InputError
+
+# Each check returns the value in its one normal form, or raises a ValueError that says what it must be.
+Check = Callable[[Any], Any]
+
+
+def integer(lowest: int, highest: int) -> Check:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
+            raise ValueError(f"a whole number from {lowest} to {highest}")
+        return int(value)
+
+    return check
+
+
+def number(lowest: float, highest: float) -> Check:
+    def check(value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
+            raise ValueError(f"a number from {lowest:g} to {highest:g}")
+        return float(value)
+
+    return check
+
+
+def path_or_name(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a name or a path")
+    return os.path.expanduser(value)
+
+
+def option(section: str, kind: type, check: Check, help: str, default: Any = None, metavar: str | None = None) -> Any:
+    metadata = {"section": section, "kind": kind, "check": check, "help": help, "metavar": metavar}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def count(section: str, lowest: int, highest: int, help: str, default: int | None = None) -> Any:
+    return option(section, int, integer(lowest, highest), help, default, "N")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Options:
+    job: ClassVar[str]  # the function that takes them
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """Check and normalise what the user gave, reporting every problem at once."""
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        values, problems = {}, []
+        for name, value in keywords.items():
+            if name not in fields:
+                nearest = difflib.get_close_matches(name, fields, n=1, cutoff=0)[0]
+                problems.append(f"{name!r} is not an option of {cls.job}. The nearest one is {nearest!r}.")
+            elif value is not None:
+                try:
+                    values[name] = fields[name].metadata["check"](value)
+                except ValueError as expectation:
+                    problems.append(f"{flag(name)} is {value!r}; it must be {expectation}.")
+        options = cls(**values)
+        if problems := problems + options._conflicts():
+            raise InputError("\n".join(problems))
+        return options
+
+    def _conflicts(self) -> list[str]:
+        return []
