@@ -25,7 +25,7 @@ def open_model(
     """Load whichever of the model and the tokenizer was not given as an object."""
     if isinstance(source, str | os.PathLike):
         name = os.path.expanduser(source)
-        model = _load_model(name, choose_device(device))
+        model = load_model(name, choose_device(device))
         return model, load_tokenizer(name) if tokenizer is None else tokenizer
     if tokenizer is None:
         raise InputError("A model given as an object needs its tokenizer too: pass tokenizer=.")
@@ -34,7 +34,7 @@ def open_model(
     return source, tokenizer
 
 
-def _load_model(name: str, device: torch.device) -> Any:
+def load_model(name: str, device: torch.device) -> Any:
     path = Path(name)
     if path.is_file():
         raise InputError(f"{name} is a file. Give the folder that holds the model's config.json.")
