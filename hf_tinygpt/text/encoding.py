@@ -130,6 +130,9 @@ def _altered(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[str]:
     def essence(text: str) -> str:
         return unicodedata.normalize("NFC", text).strip(" ")
 
-    encoded = _encode(tokenizer, texts) if texts else []
+    try:
+        encoded = _encode(tokenizer, texts) if texts else []
+    except Exception:  # a bare one, from a tokenizer that has no unknown token to stand for a character
+        return texts if len(texts) == 1 else [text for text in texts if _altered(tokenizer, [text])]
     decoded = (str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) for ids in encoded)
     return [text for text, back in zip(texts, decoded, strict=True) if essence(text) != essence(back)]
