@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..terminal import say, without_library_bars
+from ..text.tokenizer import save_tokenizer
 from .card import CardFacts, public_name, render_card
 
 RECORD_FORMAT_VERSION = 1
@@ -62,7 +63,7 @@ class OutputFolder:
         with without_library_bars():
             model.save_pretrained(self._staging)
         if tokenizer is not None:
-            tokenizer.save_pretrained(self._staging)
+            save_tokenizer(tokenizer, self._staging)
         self._staged = model, tokenizer
 
     def stage_json(self, target: Path, content: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """Make and load tokenizers. Ours are plain `tokenizers` files, and encode any text without loss."""
 
+import json
 import os
+from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -84,6 +86,19 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
             f"No tokenizer could be loaded from {name}. It must be a folder with tokenizer files, a tokenizer.json "
             f"or a Hub id. ({str(error).strip().splitlines()[0]})"
         ) from error
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """As `save_pretrained`, but an ordinary token that stands in for padding stays ordinary when loaded again.
+
+    The library would mark it special, and decoding would then drop it, unless the config has a list of added tokens.
+    """
+    tokenizer.save_pretrained(folder)
+    padding = tokenizer.added_tokens_decoder.get(tokenizer.pad_token_id)
+    if padding is not None and not padding.special:
+        file = folder / "tokenizer_config.json"
+        settings = {"added_tokens_decoder": {}} | json.loads(file.read_bytes())
+        file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def borrow_tokenizer(name: str) -> PreTrainedTokenizerBase:
