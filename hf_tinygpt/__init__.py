@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .chatting import Chat
     from .evaluation.evaluate import evaluate
     from .evaluation.scoring import Score
+    from .evaluation.verdict import Verdict, verdict
     from .publishing.hub import push
     from .sampling import generate
     from .training.optimizer import MuonAdamW, optimizer_and_schedule
@@ -45,11 +46,13 @@ __all__ = [
     "TinyGPTForTokenClassification",
     "TinyGPTModel",
     "TrainResult",
+    "Verdict",
     "evaluate",
     "generate",
     "optimizer_and_schedule",
     "push",
     "train",
+    "verdict",
 ]
 
 AutoConfig.register(TinyGPTConfig.model_type, TinyGPTConfig, exist_ok=True)
@@ -64,6 +67,8 @@ _LAZY_MODULES = {
     "push": ".publishing.hub",
     "evaluate": ".evaluation.evaluate",
     "Score": ".evaluation.scoring",
+    "Verdict": ".evaluation.verdict",
+    "verdict": ".evaluation.verdict",
     "generate": ".sampling",
     "MuonAdamW": ".training.optimizer",
     "optimizer_and_schedule": ".training.optimizer",

@@ -8,7 +8,7 @@ import io
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -17,11 +17,13 @@ from . import __version__, sampling
 from .chatting import Chat
 from .devices import DEVICE_HELP
 from .errors import InputError
-from .evaluation import evaluate
+from .evaluation.verdict import verdict
+from .options import Options, flag
 from .publishing import hub
 from .terminal import printable, say
+from .text.sources import ReadOptions
 from .training.budget import Clock
-from .training.options import TrainOptions, flag
+from .training.options import TrainOptions
 from .training.processes import is_first_process
 from .training.run import run_training
 
@@ -37,7 +39,7 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder or a Hub id.")]
 Device = Annotated[str | None, typer.Option(metavar="D", help=DEVICE_HELP)]
-DATA = typer.Argument(metavar="DATA", help="Text files, JSON files of conversations, or glob patterns.")
+DATA = typer.Argument(metavar="DATA", help="Files, folders, glob patterns, or hf://datasets/OWNER/NAME.")
 NewTokens = Annotated[int, typer.Option(metavar="N", help="Most tokens to add.")]
 Temperature = Annotated[
     float | None, typer.Option(metavar="T", help="0 is greedy; higher is wilder. Default: the model's own.")
@@ -58,17 +60,15 @@ def _global_options(
     pass
 
 
-def train(invocation: typer.Context, data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> None:
-    """Train a tokenizer and a model on text files, or fine-tune a model with --base."""
-    options = TrainOptions.from_keywords(keywords)
-    if not data and not options.demo:
-        raise InputError("Name the text files to train on, or try: tinygpt train --demo --out demo")
-    start_up = invocation.obj or 0.0
-    grace = max(0.0, start_up - START_UP_SHARE * (options.seconds or 0))
-    clock = Clock(time.perf_counter() - start_up, options.seconds, grace)
-    result = run_training(data, None, options, clock)
-    if is_first_process():
-        print(printable(result.summary()))
+def _with_options(options: type[Options]) -> Callable[[Any], Any]:
+    """Give a command a flag for each of those options, in place of its `**keywords`."""
+
+    def decorate(command: Any) -> Any:
+        own = list(inspect.signature(command).parameters.values())[:-1]
+        command.__signature__ = inspect.Signature([*own, *map(_as_parameter, dataclasses.fields(options))])
+        return command
+
+    return decorate
 
 
 def _as_parameter(option: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -85,10 +85,21 @@ def _as_parameter(option: dataclasses.Field[Any]) -> inspect.Parameter:
     )
 
 
-train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [*list(inspect.signature(train).parameters.values())[:-1], *map(_as_parameter, dataclasses.fields(TrainOptions))]
-)
-app.command()(train)
+@app.command()
+@_with_options(TrainOptions)
+def train(invocation: typer.Context, data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> None:
+    """Train a tokenizer and a model on text files, or fine-tune a model with --base."""
+    options = TrainOptions.from_keywords(keywords)
+    if not data and not options.demo:
+        raise InputError("Name the text files to train on, or try: tinygpt train --demo --out demo")
+    start_up = invocation.obj or 0.0
+    grace = max(0.0, start_up - START_UP_SHARE * (options.seconds or 0))
+    clock = Clock(time.perf_counter() - start_up, options.seconds, grace)
+    result = run_training(data, None, options, clock)
+    if is_first_process():
+        print(printable(result.summary()), flush=True)
+        print(printable(str(result.verdict())), flush=True)
+        print(printable("\n".join([f"Report:    {result.report()}", *result.next_step()])))
 
 
 @app.command()
@@ -172,6 +183,7 @@ def push(
 
 
 @app.command("eval")
+@_with_options(ReadOptions)
 def evaluate_command(
     model: Model,
     data: Annotated[list[str], DATA],
@@ -180,15 +192,17 @@ def evaluate_command(
         int | None, typer.Option(metavar="N", help="Tokens in each window. Default: the model's, up to 2,048.")
     ] = None,
     device: Device = None,
+    **reading: Any,
 ) -> None:
-    """Score any causal language model on all of a text, in bits per byte."""
-    score = evaluate.evaluate(model, data, context=context, device=device)
+    """Score any causal language model on all of a text, in bits per byte, and say what that means."""
+    judged = verdict(model, data, context=context, device=device, **reading)
+    score = judged.score
     if as_json:
-        print(json.dumps(dataclasses.asdict(score)))
+        print(json.dumps(dataclasses.asdict(score) | {"verdict": judged.figures()}))
     else:
         print(
             f"{score.bits_per_byte:.4f} bits per byte over {score.bytes:,} bytes "
-            f"({score.tokens:,} tokens, loss {score.loss:.4f}, context {score.context})"
+            f"({score.tokens:,} tokens, loss {score.loss:.4f}, context {score.context})\n{judged}"
         )
 
 

@@ -1,6 +1,7 @@
 """Text from a prompt, piece by piece."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from .devices import own_randomness
 from .errors import InputError
 from .loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size, window_size
 from .model.configuration_tinygpt import TinyGPTConfig
+from .text.chat_format import ChatFormat
+from .text.conversations import Conversation
 from .text.encoding import check_lossless
 from .text.reading import check_unicode
 from .text.tokenizer import embedding_rows, start_token_id
@@ -108,14 +111,6 @@ def continue_ids(
     on_text: Callable[[str], None] | None = None,
 ) -> str:
     """The new text alone."""
-    check_ids_fit(model, max(ids))
-    greedy = temperature is not None and temperature < GREEDY_BELOW
-    settings: dict[str, Any] = {"do_sample": not greedy, "max_new_tokens": max_new_tokens, "max_time": max_time}
-    if temperature is not None and not greedy:
-        settings["temperature"] = float(temperature)
-    if spare_rows := range(embedding_rows(tokenizer), vocabulary_size(model)):
-        settings["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *spare_rows]
-
     pieces: list[str] = []
 
     def emit(text: str) -> None:
@@ -123,14 +118,62 @@ def continue_ids(
         if on_text is not None:
             on_text(text)
 
-    input_ids = torch.tensor([ids], device=model.device)
+    settings = {"max_new_tokens": max_new_tokens, "max_time": max_time, "streamer": TextEmitter(tokenizer, emit)}
+    _generate(model, tokenizer, [ids], temperature, seed, **settings)
+    return "".join(pieces)
+
+
+def _generate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: list[list[int]],
+    temperature: float | None,
+    seed: int | None,
+    **settings: Any,
+) -> torch.Tensor:
+    check_ids_fit(model, max(map(max, rows)))
+    settings["do_sample"] = temperature is None or temperature >= GREEDY_BELOW
+    if temperature is not None and settings["do_sample"]:
+        settings["temperature"] = float(temperature)
+    if spare_rows := range(embedding_rows(tokenizer), vocabulary_size(model)):
+        settings["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *spare_rows]
+
+    input_ids = torch.tensor(rows, device=model.device)
     with inference(model), contextlib.nullcontext() if seed is None else own_randomness(model.device):
         if seed is not None:
             torch.manual_seed(seed)
-        model.generate(  # type: ignore[operator]
-            input_ids, attention_mask=torch.ones_like(input_ids), streamer=TextEmitter(tokenizer, emit), **settings
-        )
-    return "".join(pieces)
+        return model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **settings)  # type: ignore[operator]
+
+
+def sample_documents(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    count: int,
+    tokens: int,
+    seed: int,
+    max_time: float | None = None,
+) -> list[str]:
+    """The beginnings of `count` new documents."""
+    ids, length = _prompt_ids(model, tokenizer, ""), int(min(tokens, room_after(model, 1)))
+    rows = _generate(model, tokenizer, [ids] * count, None, seed, max_new_tokens=length, max_time=max_time).tolist()
+    ends = model.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [ends]
+    rows = [list(itertools.takewhile(lambda token: token not in ends, row[len(ids) :])) for row in rows]
+    texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    return [text.rstrip("\N{REPLACEMENT CHARACTER}") for text in texts]  # the last character may be unfinished
+
+
+def sample_reply(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    request: Conversation,
+    tokens: int,
+    seed: int,
+    max_time: float | None = None,
+) -> str:
+    ids = ChatFormat(tokenizer).prompt_ids(request)
+    length = int(min(tokens, room_after(model, len(ids))))
+    return continue_ids(model, tokenizer, ids, max_new_tokens=length, seed=seed, max_time=max_time)
 
 
 def check_settings(max_new_tokens: int, temperature: float | None, seed: int | None) -> None:

@@ -4,6 +4,7 @@ import socket
 import threading
 import traceback
 
+import datasets
 import huggingface_hub
 import pytest
 import transformers
@@ -101,6 +102,10 @@ def hub(tmp_path_factory, monkeypatch):
         "HF_HUB_DISABLE_TELEMETRY": True,
     }.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
+    for name in ("HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH"):
+        monkeypatch.setattr(datasets.config, name, home / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     for client in (huggingface_hub.hf_api.api, transformers.utils.hub.hf_api()):
         monkeypatch.setattr(client, "endpoint", server.url)
 

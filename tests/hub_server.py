@@ -1,4 +1,4 @@
-"""A Hub on the loopback interface, with as much of its HTTP API as uploading and loading a model needs."""
+"""A Hub on the loopback interface, with as much of its HTTP API as uploading and loading models and data sets needs."""
 
 import base64
 import hashlib
@@ -6,7 +6,8 @@ import json
 import re
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
 
 USER, WRITE_TOKEN, READ_TOKEN = "you", "hf_writer", "hf_reader"
 REPO = r"([\w.-]+/[\w.-]+)"
@@ -49,9 +50,10 @@ class Handler(BaseHTTPRequestHandler):
             (rf"POST /{REPO}\.git/info/lfs/objects/batch", self.large_file_addresses),
             (r"PUT /large/(\w+)", self.receive_large_file),
             (rf"POST /api/models/{REPO}/commit/\w+", self.commit),
-            (rf"GET /api/models/{REPO}(?:/revision/\w+)?", self.info),
-            (rf"GET /api/models/{REPO}/tree/\w+", self.tree),
-            (rf"(?:GET|HEAD) /{REPO}/resolve/\w+/(.+)", self.download),
+            (rf"GET /api/(?:models|datasets)/{REPO}(?:/revision/\w+)?", self.info),
+            (rf"GET /api/(?:models|datasets)/{REPO}/tree/\w+/?(.*)", self.tree),
+            (rf"POST /api/datasets/{REPO}/paths-info/\w+", self.paths_info),
+            (rf"(?:GET|HEAD) /(?:datasets/)?{REPO}/resolve/\w+/(.+)", self.download),
         ]
         request = f"{self.command} {unquote(urlsplit(self.path).path)}"
         try:
@@ -130,9 +132,24 @@ class Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": path} for path in repo.files]
         self.send({"id": name, "sha": repo.sha, "private": repo.private, "siblings": siblings, "tags": []})
 
-    def tree(self, name):
-        files = self.readable(name).files.items()
-        self.send([{"type": "file", "path": p, "size": len(d), "oid": hashlib.sha1(d).hexdigest()} for p, d in files])
+    def entries(self, name):
+        files = self.readable(name).files
+        folders = {str(folder) for path in files for folder in PurePosixPath(path).parents[:-1]}
+        return [{"type": "directory", "path": path, "oid": "0" * 40} for path in folders] + [
+            {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for path, data in files.items()
+        ]
+
+    def tree(self, name, folder):
+        inside = [entry for entry in self.entries(name) if not folder or entry["path"].startswith(f"{folder}/")]
+        if folder and not inside:
+            raise Refusal(404, "EntryNotFound")
+        recursive = "recursive=true" in self.path.lower()
+        self.send([entry for entry in inside if recursive or entry["path"].rpartition("/")[0] == folder])
+
+    def paths_info(self, name):
+        asked = parse_qs(self.body.decode()).get("paths", [])
+        self.send([entry for entry in self.entries(name) if entry["path"] in asked])
 
     def download(self, name, path):
         repo = self.readable(name)

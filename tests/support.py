@@ -5,12 +5,15 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
+from hf_tinygpt.text.splitting import split_text
+from hf_tinygpt.text.store import Text
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -62,6 +65,13 @@ def prose(characters, seed=0):
         lines.append(f"{draw(people)} {draw(verbs)} {draw(things)} {draw(places)}{draw('..,!?')}\n")
         length += len(lines[-1])
     return "".join(lines)[:characters]
+
+
+def split_documents(documents, validation=None):
+    """The training and the validation documents."""
+    split = split_text(Text.of(documents), validation and Text.of(validation))
+    sides = {"training": split.training.documents(), "validation": split.validation.documents()}
+    return SimpleNamespace(**sides, repeated_share=split.repeated_share)
 
 
 def questions(count, seed=0):

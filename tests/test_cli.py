@@ -6,8 +6,9 @@ import shlex
 import pytest
 
 import hf_tinygpt
+from hf_tinygpt.options import flag
 from hf_tinygpt.terminal import printable
-from hf_tinygpt.training.options import TrainOptions, flag
+from hf_tinygpt.training.options import TrainOptions
 from support import prose, run_python
 
 
@@ -16,7 +17,10 @@ def test_train_says_what_it_chose_and_what_to_type_next(tinygpt, book, tmp_path)
     assert code == 0
     assert re.search(r"(?s)held out.*vocabulary \d+.*layers \d, width \d+.*30 steps on cpu", err)
     assert re.search(r"step 30/30, loss \d\.\d+, 00:00 left", err)
-    assert re.fullmatch(r"(?s)Validation: \d\.\d+ bits per byte.*Sample:\n    .+\nNext: tinygpt generate .*", out)
+    assert re.fullmatch(
+        r"(?s)Validation: \d\.\d+ bits per byte.*Sample:\n    .+\nVerdict:.*Report:.*\nNext: tinygpt generate .*", out
+    )
+    assert (tmp_path / "a run" / "_run" / "report.html").is_file()
     code, out, _ = tinygpt(*shlex.split(out.rsplit("Next: tinygpt", 1)[1]))
     assert code == 0
     assert out.strip()
@@ -46,7 +50,9 @@ def test_eval_prints_a_line_or_json(tinygpt, trained, book):
     assert tinygpt("eval", trained.out, book)[1].startswith(
         f"{score.bits_per_byte:.4f} bits per byte over 60,000 bytes"
     )
-    assert json.loads(tinygpt("eval", trained.out, book, "--json")[1]) == dataclasses.asdict(score)
+    figures = json.loads(tinygpt("eval", trained.out, book, "--json")[1])
+    assert figures.pop("verdict")["fit"] == trained.verdict().fit
+    assert figures == dataclasses.asdict(score)
 
 
 def test_any_script_survives_an_ascii_locale_and_a_windows_code_page(trained, tmp_path):
@@ -55,6 +61,19 @@ def test_any_script_survives_an_ascii_locale_and_a_windows_code_page(trained, tm
     words = ["generate", trained.out, "--prompt", prompt, "--seed", 1]
     out = run_python("-m", "hf_tinygpt", *words, cwd=tmp_path, **environment)
     assert out == printable(hf_tinygpt.generate(trained.out, prompt, seed=1)) + "\n"
+
+
+def test_an_ascii_locale_trains_the_same_model_on_any_script_and_file_name(tmp_path):
+    text = prose(5000).replace("the", "床前").replace("a", "а")
+    (tmp_path / "книги").mkdir()
+    (tmp_path / "книги" / "Игрок 床.TXT").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    environment = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": "cp1252"}
+    out = run_python("-m", "hf_tinygpt", "train", "книги", "--out", "run", "--steps", 40, cwd=tmp_path, **environment)
+    assert "床" in out
+    assert (
+        hf_tinygpt.train(texts=[text], steps=40).metrics["loss"]
+        == json.loads((tmp_path / "run/_run/run.json").read_text())["metrics"]["loss"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
-from hf_tinygpt.training.options import TrainOptions, flag
+from hf_tinygpt.options import flag
+from hf_tinygpt.training.options import TrainOptions
 from support import PRESETS, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "model_card.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,10 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..loading import ModelSource, check_causal, check_ids_fit, open_model, window_size
-from ..text.chat_format import ChatFormat, as_text, fitting_examples
-from ..text.conversations import read_conversations
+from ..terminal import say
+from ..text.chat_format import ChatFormat, fitting_examples
 from ..text.encoding import check_lossless, encode_documents
-from ..text.reading import Paths, count_bytes, find_files, listed_texts, read_documents
+from ..text.sources import Data, ReadOptions, read_data
 from .replies import score_replies
 from .scoring import Score, score_model
 
@@ -20,37 +20,48 @@ LONGEST_DEFAULT_CONTEXT = 2048  # one window's logits must fit in memory, even w
 
 def evaluate(
     model: ModelSource,
-    data: Paths | None = None,
+    data: Any = None,
     *,
     texts: Iterable[Any] | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     context: int | None = None,
     device: str | None = None,
     quiet: bool = False,
+    **reading: Any,
 ) -> Score:
-    """Bits per byte of any causal language model over all of the files in `data`, or of the strings in `texts`.
+    """Bits per byte of any causal language model over all of `data` or `texts`, which are read as `train` reads them.
 
     `model` is a folder, a Hub id, or a model object given with its `tokenizer`. `context` is the length of the
-    scoring windows; by default the model's own, up to 2,048. Of conversations, the replies are scored.
+    scoring windows; by default the model's own, up to 2,048. The other keywords are `column`, `separator` and
+    `encoding`. Of conversations, the replies are scored.
     """
-    files = find_files(data)
-    texts = listed_texts(files, texts)
-    conversations = read_conversations(files, texts)
-    documents = read_documents(files, texts) if conversations is None else list(map(as_text, conversations))
-    model, tokenizer = open_model(model, tokenizer, device)
+    scored = read_scored_data(data, texts, reading, quiet)
+    return score_data(*open_model(model, tokenizer, device), scored, context, progress=not quiet)
+
+
+def read_scored_data(data: Any, texts: Iterable[Any] | None, reading: dict[str, Any], quiet: bool) -> Data:
+    scored = read_data(data, texts, ReadOptions.from_keywords(reading))
+    if not quiet and (scored.columns or scored.skipped.counts):
+        say(scored.describe())
+    return scored
+
+
+def score_data(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, data: Data, context: int | None, progress: bool
+) -> Score:
     context = _choose_context(model, context)
-    check_lossless(tokenizer, documents)
+    check_lossless(tokenizer, data.text)
     if context > 1:
         check_causal(model)
-    if conversations is None:
-        stream = encode_documents(tokenizer, documents)
-        check_ids_fit(model, int(stream.ids.max()))
-        score = score_model(model, stream, text_bytes=count_bytes(documents), context=context, progress=not quiet)
-    else:
-        examples = ChatFormat(tokenizer).examples(conversations, context)
+    if data.conversations:
+        examples = ChatFormat(tokenizer).examples(data.conversations, context)
         fitting = fitting_examples(examples, context, "records", "Shorten them, or use a longer context.")
         check_ids_fit(model, max(int(example.ids.max()) for example in fitting))
-        score = score_replies(model, fitting, context, progress=not quiet)
+        score = score_replies(model, fitting, context, progress)
+    else:
+        stream = encode_documents(tokenizer, data.text)
+        check_ids_fit(model, int(stream.ids.max()))
+        score = score_model(model, stream, text_bytes=data.text.size, context=context, progress=progress)
     if not math.isfinite(score.loss):
         raise InputError(f"The model's loss is {score.loss}: its weights are damaged, or overflow their float type.")
     return score

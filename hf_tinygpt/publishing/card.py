@@ -57,8 +57,8 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").encode(errors="backslashreplace").decode()
 
 
-def describe_files(files: Sequence[str | os.PathLike[str]]) -> str:
-    names = ", ".join(literal(os.path.basename(file)) for file in files[:FILES_SHOWN])
+def describe_files(files: Sequence[str]) -> str:
+    names = ", ".join(map(literal, files[:FILES_SHOWN]))
     return names + (f" and {len(files) - FILES_SHOWN:,} more" if len(files) > FILES_SHOWN else "")
 
 

@@ -1,105 +1,147 @@
-"""A command's output folder: the model and its card at the top, and everything private under `_run`."""
+"""Writing a command's output folder, so that no crash, full disk or second command can cost the user a model."""
 
+import contextlib
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import filelock
+from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from .. import layout
 from ..errors import InputError
+from ..layout import CARD, MODEL_FILES
+from ..sealed import writing_whole
 from ..terminal import say, without_library_bars
 from ..text.tokenizer import save_tokenizer
 from .card import CardFacts, public_name, render_card
 
 RECORD_FORMAT_VERSION = 1
-CARD = "README.md"
-CODE_FILES = ("configuration_tinygpt.py", "generation_tinygpt.py", "hub_tinygpt.py", "modeling_tinygpt.py")
-# All that a saved model can consist of, but for its card.
-MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    *CODE_FILES,
-)
+# What tells of the model at the top, and so goes when that is replaced.
+_ABOUT_THE_MODEL = (CARD, layout.METRICS, layout.SWITCHES, layout.EXCERPTS, layout.REPORT)
 
 
 class OutputFolder:
-    """Call `check_free` and `create` before the work, then `stage` and `commit`."""
+    """A `with` block holds it against other commands. Inside: `check_free`, the work, then `stage` and `commit`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.private = self.path / "_run"
-        self.record_file = self.private / "run.json"
-        self.switches_file = self.private / "switches.json"
+        self.private = self.path / layout.PRIVATE
+        self.unfinished = self.private / layout.UNFINISHED
+        self._record_file = self.private / layout.RECORD
         self._staging = self.private / "saving"  # a copy of the folder's layout
-        # An earlier run keeps its figures until its model is replaced.
-        metrics_folder = self._staging / "_run" if self.record_file.is_file() else self.private
-        self.metrics_file = metrics_folder / "metrics.jsonl"
+        self._lock = filelock.FileLock(self.private / layout.LOCK, timeout=0)
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out {self.path} is a file. Name a folder.")
+        self._made = [folder for folder in (self.private, *self.private.parents) if not folder.exists()]
+        try:
+            self.private.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"--out {self.path} is in use by another run. Wait for it, or choose another.") from None
+        except OSError as error:
+            raise InputError(f"--out {self.path} cannot be written: {error.strerror}. Choose another.") from error
+        self._settle()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if not self._staged(self._record_file).exists():
+            shutil.rmtree(self._staging, ignore_errors=True)
+        self._lock.release()
+        if kind is InputError and self._made and not (self._record_file.exists() or self.has_checkpoints()):
+            shutil.rmtree(self.private, ignore_errors=True)
+            for folder in self._made[1:]:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+
+    def record(self) -> dict[str, Any]:
+        """Of the model at the top; empty if there is none."""
+        try:
+            return dict(json.loads(self._record_file.read_bytes()))
+        except (OSError, TypeError, ValueError):
+            return {}
+
+    def has_model(self) -> bool:
+        """Whether it holds a model of ours. Anyone else's is refused."""
+        taken = [name for name in MODEL_FILES if os.path.lexists(self.path / name)]
+        if taken and not self._record_file.is_file():
+            raise InputError(f"--out {self.path} has a {taken[0]} that no run of ours wrote. Choose another folder.")
+        return bool(taken)
+
+    def has_finished_model(self) -> bool:
+        return self.has_model() and self.record().get("finished", True)
+
+    def has_checkpoints(self) -> bool:
+        return any(self.unfinished.glob("step-*"))
 
     def check_free(self, overwrite: bool) -> None:
         """Refuse a folder where saving would replace anything that the user did not ask to replace."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"--out {self.path} is a file. Name a folder.")
-        taken = [name for name in MODEL_FILES if (self.path / name).exists()]
-        if taken and not self.record_file.is_file():
-            raise InputError(f"--out {self.path} has a {taken[0]} that no run of ours wrote. Choose another folder.")
-        if taken and not overwrite:
-            raise InputError(f"--out {self.path} already holds a model. Choose another folder, or add --overwrite.")
-
-    def create(self) -> None:
-        try:
-            shutil.rmtree(self._staging, ignore_errors=True)
-            (self._staging / "_run").mkdir(parents=True)
-        except OSError as error:
-            raise InputError(f"--out {self.path} cannot be written: {error.strerror}. Choose another.") from error
+        holds = "a model" if self.has_model() else "an interrupted run" if self.has_checkpoints() else None
+        if holds and not overwrite:
+            raise InputError(f"--out {self.path} already holds {holds}. Choose another folder, or add --overwrite.")
 
     def stage(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Write the new files aside, so that a full disk leaves an earlier model as it was."""
-        with without_library_bars():
-            model.save_pretrained(self._staging)
+        self._staged(self.private).mkdir(parents=True, exist_ok=True)
+        try:
+            with without_library_bars():
+                model.save_pretrained(self._staging)
+        except SafetensorError as error:
+            raise InputError(f"The model could not be saved in {self.path}: {error}. Free some disk space.") from error
         if tokenizer is not None:
             save_tokenizer(tokenizer, self._staging)
-        self._staged = model, tokenizer
+        self._model, self._tokenizer = model, tokenizer
 
-    def stage_json(self, target: Path, content: dict[str, Any]) -> None:
-        self._stage_text(target, json.dumps(content, indent=2) + "\n")
+    def stage_private(self, name: str, content: bytes | dict[str, Any]) -> None:
+        with writing_whole(self._staged(self.private / name)) as file:
+            file.write(content if isinstance(content, bytes) else (json.dumps(content, indent=2) + "\n").encode())
 
     def commit(self, record: dict[str, Any], facts: CardFacts) -> None:
         """Move the staged files into place, with the card and the job's private record."""
-        card = render_card(public_name(self.path), *self._staged, facts)
+        card = render_card(public_name(self.path), self._model, self._tokenizer, facts).encode()
         card_file = self.path / CARD
-        if card_file.exists() and _digest(card_file.read_bytes()) != self._earlier_record().get("card_sha256"):
+        if card_file.exists() and _digest(card_file.read_bytes()) != self.record().get("card_sha256"):
             say(f"Warning: {card_file} is yours, and was left as it is. The model's card is {self.private / CARD}.")
             card_file = self.private / CARD
-        self._stage_text(card_file, card)
-        record = {"format_version": RECORD_FORMAT_VERSION, **record, "card_sha256": _digest(card.encode())}
-        self.stage_json(self.record_file, record)
+        self._staged(card_file).write_bytes(card)
 
-        staged = {self.path / file.relative_to(self._staging): file for file in self._staging.rglob("*")}
-        # The weights go first: Windows refuses to replace them while a program has them open.
-        for target in sorted(staged, key=lambda file: (file.suffix != ".safetensors", file != self.record_file)):
-            if staged[target].is_file():
+        files = sorted(file for file in self._staging.rglob("*") if file.is_file())
+        for file in files:
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        written = {
+            "card_sha256": _digest(card),
+            "files": [file.relative_to(self._staging).as_posix() for file in files],
+        }
+        self.stage_private(layout.RECORD, {"format_version": RECORD_FORMAT_VERSION, **record, **written})
+        self._settle()
+
+    def _settle(self) -> None:
+        """Once the record is staged, all is: the move can then be done, or finished after a crash."""
+        if self._staged(self._record_file).is_file():
+            record = json.loads(self._staged(self._record_file).read_bytes())
+            files = [file for file in self._staging.rglob("*") if file.is_file() and file.name != layout.RECORD]
+            # The weights go first: Windows refuses to replace them while a program has them open.
+            for file in sorted(files, key=lambda file: file.suffix != ".safetensors"):
+                target = self.path / file.relative_to(self._staging)
                 target.parent.mkdir(exist_ok=True)
-                staged[target].replace(target)
-        # An earlier model's chat template or tokenizer would be loaded as part of this one.
-        for earlier in (*(self.path / name for name in MODEL_FILES), self.private / CARD):
-            if earlier not in staged:
-                earlier.unlink(missing_ok=True)
-        shutil.rmtree(self._staging)
+                file.replace(target)
+            # An earlier model's chat template or tokenizer would be loaded as part of this one.
+            for name in {*MODEL_FILES, *(f"{layout.PRIVATE}/{name}" for name in _ABOUT_THE_MODEL)} - {*record["files"]}:
+                (self.path / name).unlink(missing_ok=True)
+            if record.get("finished", True):
+                shutil.rmtree(self.unfinished, ignore_errors=True)
+            self._staged(self._record_file).replace(self._record_file)
+        shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _stage_text(self, target: Path, text: str) -> None:
-        (self._staging / target.relative_to(self.path)).write_bytes(text.encode())
-
-    def _earlier_record(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.record_file.read_bytes()))
-        except (OSError, TypeError, ValueError):
-            return {}
+    def _staged(self, target: Path) -> Path:
+        return self._staging / target.relative_to(self.path)
 
 
 def _digest(content: bytes) -> str:

@@ -45,11 +45,6 @@ class Example:
         return len(self.ids)
 
 
-def as_text(conversation: Conversation) -> str:
-    """Much as our template lays it out, for choosing a vocabulary."""
-    return "".join(f"{role.capitalize()}:\n{content}\n" for role, content in conversation)
-
-
 class ChatFormat:
     """A tokenizer's own chat template, or ours where it has none."""
 

@@ -2,20 +2,19 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..terminal import say
-from .reading import check_size, check_unicode, normalize_line_ends
-from .records import JSON_SUFFIXES, is_message, named_fields, read_records
+from .reading import check_unicode, normalize_line_ends
+from .records import field_name, is_message, named_fields
 from .splitting import MANY_DOCUMENTS, VALIDATION_SHARE
 
 ROLES = ("system", "user", "assistant")
 MAX_VALIDATION_RECORDS = 500
 _FORMS = "instruction and output (with or without input), prompt and completion, or messages"
-_TELLING_FIELDS = {"instruction", "prompt", "completion", "messages"}
+TELLING_FIELDS = {"instruction", "prompt", "completion", "messages"}
 
 
 class Message(NamedTuple):
@@ -26,36 +25,34 @@ class Message(NamedTuple):
 Conversation = tuple[Message, ...]
 
 
-def read_conversations(files: list[Path], texts: Sequence[Any] | None = None) -> list[Conversation] | None:
-    """The conversations in the files, or in the records given from Python. None if the data is plain text."""
-    check_size(files)
-    sources = {str(file): read_records(file) if file.suffix.lower() in JSON_SUFFIXES else None for file in files}
-    if texts is not None:
-        sources["texts="] = [(f"texts[{index}]", record) for index, record in enumerate(texts)]
-    talks = {name: records for name, records in sources.items() if records and _holds_conversations(records)}
-    if not talks:
-        return None
-    if plain := [name for name, records in sources.items() if name not in talks and records != []]:
-        raise InputError(
-            f"{next(iter(talks))} holds conversations, and {plain[0]} does not. Train on one kind, then continue on "
-            "the other with --base."
-        )
-
-    places = [(place, record) for records in talks.values() for place, record in records if record]
-    conversations = {place: _up_to_last_reply(_messages(place, record)) for place, record in places}
-    if unanswered := [place for place, conversation in conversations.items() if not conversation]:
-        if len(unanswered) == len(conversations):
-            raise InputError(f"No record has both a request and a reply, beginning with {unanswered[0]}. Give some.")
-        say(f"Warning: skipped {len(unanswered):,} records that lack a request or a reply. First: {unanswered[0]}.")
-    return list(filter(None, conversations.values()))
+def is_conversation(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return isinstance(record, list) and any(map(is_message, record[:1]))
+    names, messages = set(map(field_name, record)), named_fields(record).get("messages")
+    return {"instruction", "output"} <= names or {"prompt", "completion"} <= names or isinstance(messages, list)
 
 
-def _holds_conversations(records: list[tuple[str, Any]]) -> bool:
-    return any(
-        _TELLING_FIELDS & named_fields(record).keys() if isinstance(record, dict) else is_message(record[0])
-        for _, record in records
-        if record and isinstance(record, dict | list)
-    )
+def to_conversation(place: str, record: Any) -> Conversation:
+    """Up to its last reply; empty if it lacks a request or a reply."""
+    messages = [message for message in _messages(place, record) if message.content.strip()]
+    while messages and messages[-1].role != "assistant":
+        messages.pop()
+    return tuple(messages) if any(message.role != "assistant" for message in messages) else ()
+
+
+def as_text(conversation: Conversation) -> str:
+    """Much as our chat template lays it out, for choosing a vocabulary."""
+    return "".join(f"{role.capitalize()}:\n{content}\n" for role, content in conversation)
+
+
+def first_exchange(conversation: Conversation) -> tuple[Conversation, str]:
+    """The messages before the first reply, and that reply."""
+    at = next(index for index, message in enumerate(conversation) if index and message.role == "assistant")
+    return conversation[:at], conversation[at].content
+
+
+def replies(conversations: Iterable[Conversation]) -> list[str]:
+    return [content for conversation in conversations for role, content in conversation if role == "assistant"]
 
 
 def _messages(place: str, record: Any) -> list[Message]:
@@ -63,7 +60,7 @@ def _messages(place: str, record: Any) -> list[Message]:
         return _turns(place, "messages", record)
     if not isinstance(record, dict):
         raise InputError(f"{place} is a {type(record).__name__}; like the others, it must be an object with {_FORMS}.")
-    fields, named = named_fields(record), named_fields(dict.fromkeys(record, True)).keys()
+    fields, named = named_fields(record), dict.fromkeys(map(field_name, record)).keys()
     system = _text(place, "system", fields.get("system", ""))
     opening = [Message("system", system)] if system.strip() else []
     if "messages" in fields:
@@ -98,13 +95,6 @@ def _text(place: str, name: str, value: Any) -> str:
     if "\0" in text:
         raise InputError(f"{place}: {name} has a NUL character. Remove it.")
     return normalize_line_ends(text)
-
-
-def _up_to_last_reply(messages: list[Message]) -> Conversation:
-    messages = [message for message in messages if message.content.strip()]
-    while messages and messages[-1].role != "assistant":
-        messages.pop()
-    return tuple(messages) if any(message.role != "assistant" for message in messages) else ()
 
 
 def split_conversations(

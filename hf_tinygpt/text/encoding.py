@@ -5,58 +5,70 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
-from .splitting import spread_pieces
+from .store import Text
 from .tokenizer import start_token_id
 
 # A long document is encoded in pieces: they run in parallel, and the tokenizer needs some 100 bytes for each token.
 PIECE_CHARACTERS = 16_000
 BATCH_CHARACTERS = 500_000
 BATCH_PIECES = 4096
+LONGEST_PIECE = 1_000_000  # is cut even if that changes a token
 CUT_CONTEXT = 100  # characters on each side that a cut is tested with
 CUT_ATTEMPTS = 16
 CHECKED_CHARACTERS = 100_000  # for losses that depend on the context; each distinct character is checked too
 _WORD_END = re.compile(r"(?<=\w)\W")
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokenStream:
     """Documents one after another, each between the tokenizer's start and end tokens where it has them."""
 
-    ids: NDArray[np.int32]
+    ids: NDArray[Any]
     is_text: NDArray[np.bool_]  # False at those markers
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
-def encode_documents(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> TokenStream:
+def encode_documents(tokenizer: PreTrainedTokenizerBase, documents: list[str] | Text) -> TokenStream:
+    """In memory."""
+    batches = list(encoded_batches(tokenizer, _as_text(documents)))
+    return TokenStream(
+        np.concatenate([each.ids for each in batches]), np.concatenate([each.is_text for each in batches])
+    )
+
+
+def _as_text(documents: list[str] | Text) -> Text:
+    return documents if isinstance(documents, Text) else Text.of(documents)
+
+
+def encoded_batches(tokenizer: PreTrainedTokenizerBase, text: Text) -> Iterator[TokenStream]:
+    """Consecutive parts of the stream."""
     start, end = start_token_id(tokenizer), tokenizer.eos_token_id
     opening = [] if start is None else [start]
-    closing = [] if end is None else [end]
-    between = opening if start == end else closing + opening
-
-    chunks, length = [], 0
-    markers: list[int] = []
-    for batch in _batches(_pieces(tokenizer, documents)):
+    closing = [] if end is None or end == start else [end]
+    yield TokenStream(np.array(opening, dtype=np.int32), np.zeros(len(opening), dtype=bool))
+    remaining = text.count
+    for batch in _batches(_pieces(tokenizer, text)):
         ids: list[int] = []
-        for (_, begins_document), piece_ids in zip(batch, _encode(tokenizer, [text for text, _ in batch]), strict=True):
-            if begins_document:
-                marker = between if length or ids else opening
-                markers += range(length + len(ids), length + len(ids) + len(marker))
-                ids += marker
+        markers: list[int] = []
+        for (_, ends_document), piece_ids in zip(batch, _encode(tokenizer, [piece for piece, _ in batch]), strict=True):
             ids += piece_ids
-        chunks.append(np.array(ids, dtype=np.int32))
-        length += len(ids)
-
-    is_text = np.arange(length + len(closing), dtype=np.int32) < length
-    is_text[markers] = False
-    return TokenStream(np.concatenate([*chunks, np.array(closing, dtype=np.int32)]), is_text)
+            if ends_document:
+                remaining -= 1
+                marker = closing + opening if remaining else [] if end is None else [end]
+                markers += range(len(ids), len(ids) + len(marker))
+                ids += marker
+        is_text = np.ones(len(ids), dtype=bool)
+        is_text[markers] = False
+        yield TokenStream(np.array(ids, dtype=np.int32), is_text)
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
@@ -66,13 +78,21 @@ def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[i
     )["input_ids"]
 
 
-def _pieces(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> Iterator[tuple[str, bool]]:
-    """Each piece of each document, and whether it is the document's first."""
-    for text in documents:
-        targets = range(PIECE_CHARACTERS, len(text) - PIECE_CHARACTERS // 2, PIECE_CHARACTERS)
-        cuts = [cut for target in targets if (cut := _harmless_cut(tokenizer, text, target)) is not None]
-        for start, end in itertools.pairwise([0, *cuts, len(text)]):
-            yield text[start:end], start == 0
+def _pieces(tokenizer: PreTrainedTokenizerBase, text: Text) -> Iterator[tuple[str, bool]]:
+    """Each piece of each document, and whether it is the document's last."""
+    held = ""
+    for part, ends_document in text.pieces():
+        start, target, held = 0, max(len(held), PIECE_CHARACTERS), held + part
+        while target < len(held) - PIECE_CHARACTERS // 2:
+            cut = _harmless_cut(tokenizer, held, target) or (target if target - start >= LONGEST_PIECE else None)
+            if cut:
+                yield held[start:cut], False
+                start = cut
+            target += PIECE_CHARACTERS
+        held = held[start:]
+        if ends_document:
+            yield held, True
+            held = ""
 
 
 def _harmless_cut(tokenizer: PreTrainedTokenizerBase, text: str, target: int) -> int | None:
@@ -98,23 +118,23 @@ def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, boo
         yield batch
 
 
-def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> None:
+def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str] | Text) -> None:
     """Refuse text that the tokenizer would drop or alter: a model would then be scored on less than the text."""
-    altered, lost = _losses(tokenizer, documents)
+    altered, lost = _losses(tokenizer, _as_text(documents))
     if altered:
         shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
         what = f"these characters: {shown}" if lost else f"the text that starts {altered[0][:60]!r}"
         raise InputError(f"The tokenizer drops or alters {what}. Change the text, or use another tokenizer.")
 
 
-def lost_characters(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> list[str]:
-    return _losses(tokenizer, documents)[1]
+def lost_characters(tokenizer: PreTrainedTokenizerBase, text: Text) -> list[str]:
+    return _losses(tokenizer, text)[1]
 
 
-def _losses(tokenizer: PreTrainedTokenizerBase, documents: list[str]) -> tuple[list[str], list[str]]:
+def _losses(tokenizer: PreTrainedTokenizerBase, text: Text) -> tuple[list[str], list[str]]:
     """Passages that the tokenizer alters, and the characters to blame."""
-    passages = spread_pieces(documents, CHECKED_CHARACTERS)
-    characters, sampled = sorted(set().union(*documents)), set().union(*passages)
+    passages = text.passages(CHECKED_CHARACTERS)
+    characters, sampled = sorted(text.characters), set().union(*passages)
     # A lone character is tested between two letters, since some tokenizers strip white space at the ends.
     letters = [character for character in characters if character.isalnum()]
     letter = min(set(letters) - set(_altered(tokenizer, letters)), default="")

@@ -1,7 +1,9 @@
 """Make and load tokenizers. Ours are plain `tokenizers` files, and encode any text without loss."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -53,7 +55,7 @@ def train_bpe(documents: list[str], vocab_size: int) -> PreTrainedTokenizerBase:
     return _wrap(tokenizer)
 
 
-def train_characters(documents: list[str]) -> PreTrainedTokenizerBase:
+def train_characters(documents: Iterable[str]) -> PreTrainedTokenizerBase:
     """One token for each character of the text. Any other character is spelt as its UTF-8 bytes."""
     tokens = [END_OF_TEXT, PADDING, *sorted(set().union(*documents)), *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
@@ -114,6 +116,15 @@ def borrow_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+
+def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The same for tokenizers that give the same ids."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {"model": tokenizer.get_vocab()}
+    parts = [rules.get(part) for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+    markers = [start_token_id(tokenizer), tokenizer.eos_token_id]
+    return hashlib.sha256(json.dumps(parts + markers, sort_keys=True).encode()).hexdigest()
 
 
 def embedding_rows(tokenizer: PreTrainedTokenizerBase) -> int:

@@ -14,6 +14,8 @@ from ..loading import check_causal, check_ids_fit, open_model, window_size
 from ..terminal import say
 from ..text.chat_format import ChatFormat, Example
 from ..text.encoding import check_lossless, lost_characters
+from ..text.splitting import Split
+from ..text.store import Text
 from ..text.tokenizer import END_OF_TEXT, embedding_rows, start_token_id
 from .budget import Clock
 from .options import TrainOptions
@@ -42,15 +44,19 @@ class BaseModel:
         model.loss_type = model.loss_type or "ForCausalLM"  # for GPT-2 the library would warn, then take this
         return cls(model, tokenizer)
 
-    def add_missing_tokens(self, training: list[str], validation: list[str]) -> None:
+    def add_missing_tokens(self, split: Split) -> None:
         """Add an end-of-text token if there is none, and a token for each character that has none."""
         tokenizer, old_rows = self.tokenizer, embedding_rows(self.tokenizer)
-        characters = sorted({*lost_characters(tokenizer, training + validation), *self._spelt_in_bytes(training)})
+        lost = [
+            character for side in (split.training, split.validation) for character in lost_characters(tokenizer, side)
+        ]
+        characters = sorted({*lost, *self._spelt_in_bytes(split.training)})
         known = set(tokenizer.get_vocab())
         tokenizer.add_tokens([AddedToken(character, normalized=False) for character in characters])
         if tokenizer.eos_token is None:
             tokenizer.add_special_tokens({"eos_token": END_OF_TEXT})
-        check_lossless(tokenizer, training + validation)
+        check_lossless(tokenizer, split.training)
+        check_lossless(tokenizer, split.validation)
 
         self.new_rows = range(old_rows, embedding_rows(tokenizer))
         if self.new_rows:
@@ -64,7 +70,7 @@ class BaseModel:
         self.stop_at(tokenizer.eos_token_id)
         self._complete_settings()
 
-    def _spelt_in_bytes(self, documents: list[str]) -> list[str]:
+    def _spelt_in_bytes(self, text: Text) -> list[str]:
         """What a tokenizer of single characters has only its byte tokens for."""
         tokenizer = self.tokenizer
         tokens = set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)
@@ -72,7 +78,7 @@ class BaseModel:
             len(t) > 1 and not _BYTE_TOKEN.fullmatch(t) for t in tokens
         ):
             return []
-        return sorted(set().union(*documents) - tokens)
+        return sorted(text.characters - tokens)
 
     def _add_rows(self) -> None:
         library = logging.getLogger(PreTrainedModel.__module__)

@@ -27,6 +27,9 @@ class Clock:
     def left(self) -> float:
         return float("inf") if self.budget is None else TARGET_SHARE * self.budget + self.grace - self.elapsed()
 
+    def set_elapsed(self, seconds: float) -> None:
+        self.started = time.perf_counter() - seconds
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         before = time.perf_counter()
@@ -49,24 +52,33 @@ def measure_flops(device: torch.device) -> float:
 class Pacer:
     """Decides, from the times of the steps so far, when the rate starts to fall and at which step the run ends."""
 
-    def __init__(self, clock: Clock, max_steps: int, closing_steps: float, closing_seconds: float) -> None:
-        """Scoring and saving will take as long as `closing_steps` training steps, plus `closing_seconds`."""
+    def __init__(
+        self, clock: Clock, max_steps: int, closing_steps: float, closing_seconds: float, schedule: Schedule
+    ) -> None:
+        """Scoring and saving will take as long as `closing_steps` training steps, plus `closing_seconds`.
+
+        It adds its legs to `schedule`.
+        """
         self.clock = clock
         self.max_steps = max_steps
         self.closing_steps = closing_steps
         self.closing_seconds = closing_seconds
-        self.schedule = Schedule()
-        self.end = max_steps
+        self.schedule = schedule
+        self.first_step, self.end = 0, max_steps
         self._times: list[float] = []
 
-    def start(self) -> None:
+    def start(self, first_step: int, end: int) -> None:
+        self.first_step, self.end = first_step, end
         self._times = [self.clock.elapsed()]
 
-    def step_done(self) -> tuple[int, list[tuple[int, int]]]:
-        """Returns the plan as it now stands: the last step, and the schedule's legs."""
+    def step_done(self) -> int:
+        """Returns the last step, as the plan now stands."""
         self._times.append(self.clock.elapsed())
-        step = len(self._times) - 1
-        recent = min(max(1, step - 1), max(WARMUP_STEPS, step // 4))  # leaves out the slow first step
+        timed = len(self._times) - 1
+        step = self.first_step + timed
+        if self.first_step and timed < min(WARMUP_STEPS, self.first_step) and self.clock.left() > 0:
+            return self.end  # a resumed run's plan rests on more steps than these
+        recent = min(max(1, timed - 1), max(WARMUP_STEPS, timed // 4))  # leaves out the slow first step
         step_seconds = max(1e-9, self._times[-1] - self._times[-1 - recent]) / recent
         left = self.clock.left() - self.closing_seconds - self.closing_steps * step_seconds
         reachable = min(self.max_steps, step + max(0, int(left / step_seconds)))
@@ -80,4 +92,4 @@ class Pacer:
             self.end = reachable
             if step < reachable and (falling or step >= max(2, PLATEAU_SHARE * reachable)):
                 self.schedule.legs.append((step, reachable))
-        return self.end, self.schedule.legs
+        return self.end

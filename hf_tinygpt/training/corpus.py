@@ -2,26 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..evaluation.evidence import Excerpts
 from ..evaluation.scoring import Score, score_model
-from ..sampling import generate, room_after
+from ..sampling import sample_documents
 from ..terminal import format_size, say
+from ..text.cache import TokenCache
 from ..text.encoding import TokenStream, check_lossless, encode_documents
-from ..text.reading import count_bytes
-from ..text.splitting import Split, spread_sample
+from ..text.splitting import Split
 from ..text.tokenizer import borrow_tokenizer, train_bpe, train_characters
 from .budget import Clock
 from .options import TrainOptions
 from .sizing import Compute, Plan, choose_vocab_size, expected_bytes
 from .windows import WindowDataset, collate_windows
 
-SAMPLE_TOKENS = 96
+CHECKED_CHARACTERS = 30_000  # of the validation text, for the checks during the run
+SHORT_DOCUMENT, SHORT_SAMPLES = 40, 8  # one name says little
 SAMPLE_CHARACTERS_PER_TOKEN = 300  # BPE learns from this much text for each token of its vocabulary
-CHARACTER_SAMPLE = 20_000_000  # a character too rare to be in this much text is left to its bytes
 PREPARATION_SHARE = 0.25  # of the time left; tokenizing is so much faster than training that this is never short
 TIMING_CHARACTERS = 100_000
 SCORING_SHARE = 0.5  # of the text that training reads; scoring is three times as fast
@@ -34,8 +36,11 @@ class Corpus:
     tokenizer: PreTrainedTokenizerBase
     training: TokenStream
     training_bytes: int
+    documents: int
     validation: TokenStream
     validation_bytes: int
+    checked: TokenStream  # does not depend on the clock, as `validation` does
+    excerpts: Excerpts
     max_characters: int | None  # what the training text was cut to
 
     @property
@@ -50,7 +55,8 @@ class Corpus:
         return f"{format_size(self.training_bytes)} to train on, {format_size(self.validation_bytes)} held out"
 
     def dataset(self, plan: Plan, seed: int) -> WindowDataset:
-        return WindowDataset(self.training, self.tokenizer, plan.context, plan.max_steps * plan.batch_size, seed)
+        rows = plan.max_steps * plan.batch_size
+        return WindowDataset(self.training, self.documents, self.tokenizer, plan.context, rows, seed)
 
     def collator(self, model: PreTrainedModel) -> Callable[[Any], dict[str, Tensor]]:
         return collate_windows
@@ -58,46 +64,58 @@ class Corpus:
     def score(self, model: PreTrainedModel, context: int) -> Score:
         return score_model(model, self.validation, text_bytes=self.validation_bytes, context=context)
 
-    def sample(self, model: PreTrainedModel, seed: int, max_time: float | None) -> str:
-        length = int(min(SAMPLE_TOKENS, room_after(model, 1)))
-        return generate(model, tokenizer=self.tokenizer, max_new_tokens=length, seed=seed, max_time=max_time)
+    def check(self, model: PreTrainedModel, context: int, tokens: int) -> float:
+        """The loss on about that many validation tokens."""
+        part = TokenStream(self.checked.ids[: tokens + 1], self.checked.is_text[: tokens + 1])
+        return score_model(model, part, text_bytes=1, context=context).loss
+
+    def sample(self, model: PreTrainedModel, seed: int, tokens: int, max_time: float | None = None) -> str:
+        count = SHORT_SAMPLES if self.training_bytes < SHORT_DOCUMENT * self.documents else 1
+        return "\n".join(sample_documents(model, self.tokenizer, count, tokens, seed, max_time))
 
 
 def make_tokenizer(
     split: Split, options: TrainOptions, compute: Compute | None
 ) -> tuple[PreTrainedTokenizerBase, int | None]:
     """A new model's tokenizer, and the size that BPE was asked for."""
+    text = split.training
     if options.tokenizer == "char":
-        return train_characters(spread_sample(split.training, CHARACTER_SAMPLE)), None
+        return train_characters(text.characters), None
     if options.tokenizer != "bpe":
         tokenizer = borrow_tokenizer(options.tokenizer)
-        check_lossless(tokenizer, split.training + split.validation)
+        check_lossless(tokenizer, text)
+        check_lossless(tokenizer, split.validation)
         return tokenizer, None
-    text_bytes = count_bytes(split.training)
-    bytes_to_read = expected_bytes(options, text_bytes, None, compute)
-    vocab_size = options.vocab_size or choose_vocab_size(split.training, text_bytes, bytes_to_read)
-    return train_bpe(spread_sample(split.training, SAMPLE_CHARACTERS_PER_TOKEN * vocab_size), vocab_size), vocab_size
+    bytes_to_read = expected_bytes(options, text.size, None, compute)
+    vocab_size = options.vocab_size or choose_vocab_size(text, text.size, bytes_to_read)
+    return train_bpe(text.sample(SAMPLE_CHARACTERS_PER_TOKEN * vocab_size).documents(), vocab_size), vocab_size
 
 
 def prepare_corpus(
-    split: Split, tokenizer: PreTrainedTokenizerBase, options: TrainOptions, clock: Clock, scorable: int | None
+    split: Split,
+    tokenizer: PreTrainedTokenizerBase,
+    options: TrainOptions,
+    clock: Clock,
+    scorable: int | None,
+    cache_folder: Path,
 ) -> Corpus:
     """`scorable` is the most bytes of validation text that there is time for."""
-    max_characters = options.max_characters
-    training = spread_sample(split.training, max_characters) if max_characters else split.training
+    max_characters, cache = options.max_characters, TokenCache(cache_folder, tokenizer)
+    training = split.training.sample(max_characters) if max_characters else split.training
 
     def encode_sample(limit: int) -> int:
-        sample = spread_sample(training, limit)
+        sample = training.sample(limit)
         encode_documents(tokenizer, sample)
-        return sum(map(len, sample))
+        return sample.length
 
-    if affordable := affordable_characters(sum(map(len, training)), encode_sample, clock):
-        training, max_characters = spread_sample(split.training, affordable), affordable
+    stream = cache.find(training)
+    if stream is None and (affordable := affordable_characters(training.length, encode_sample, clock)):
+        training, max_characters = split.training.sample(affordable), affordable
     validation = split.validation
     if scorable:
-        validation = spread_sample(validation, scorable * sum(map(len, validation)) // count_bytes(validation))
+        validation = validation.sample(scorable * validation.length // validation.size)
         if options.val and validation is not split.validation:
-            warn_of_partial_scoring(count_bytes(validation) / count_bytes(split.validation))
+            warn_of_partial_scoring(validation.size / split.validation.size)
 
     if (repeated := Split(training, validation).repeated_share()) >= REPEATS_WORTH_A_WARNING:
         say(
@@ -106,10 +124,13 @@ def prepare_corpus(
         )
     return Corpus(
         tokenizer=tokenizer,
-        training=encode_documents(tokenizer, training),
-        training_bytes=count_bytes(training),
+        training=cache.encode(training, progress=not options.quiet) if stream is None else stream,
+        training_bytes=training.size,
+        documents=training.count,
         validation=encode_documents(tokenizer, validation),
-        validation_bytes=count_bytes(validation),
+        validation_bytes=validation.size,
+        checked=encode_documents(tokenizer, split.validation.sample(CHECKED_CHARACTERS)),
+        excerpts=Excerpts.of_text(training, validation),
         max_characters=max_characters,
     )
 

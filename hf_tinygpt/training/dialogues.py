@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..evaluation.evidence import Excerpts
 from ..evaluation.replies import collate_examples, keeps_chosen_logits, score_replies
 from ..evaluation.scoring import Score
-from ..sampling import continue_ids, room_after
+from ..sampling import sample_reply
 from ..text.chat_format import CHAT_TEMPLATE, ChatFormat, Example, fitting_examples
-from ..text.conversations import Conversation, count_characters, spread_conversations
+from ..text.conversations import Conversation, count_characters, first_exchange, spread_conversations
 from .budget import Clock
-from .corpus import SAMPLE_TOKENS, affordable_characters, warn_of_partial_scoring
+from .corpus import CHECKED_CHARACTERS, affordable_characters, warn_of_partial_scoring
 from .sizing import Plan
 
 BATCHES_SORTED_TOGETHER = 8  # by length, which halves the padding; more would fix who shares a batch
@@ -27,7 +28,8 @@ class Dialogues:
     tokenizer: PreTrainedTokenizerBase
     training: list[Example]
     validation: list[Example]
-    sample_request: Conversation
+    checked: list[Example]  # do not depend on the clock, as `validation` does
+    excerpts: Excerpts
     max_characters: int | None  # what the training records were cut to
 
     @property
@@ -50,11 +52,15 @@ class Dialogues:
     def score(self, model: PreTrainedModel, context: int) -> Score:
         return score_replies(model, self.validation, context)
 
-    def sample(self, model: PreTrainedModel, seed: int, max_time: float | None) -> str:
-        ids = ChatFormat(self.tokenizer).prompt_ids(self.sample_request)
-        length = int(min(SAMPLE_TOKENS, room_after(model, len(ids))))
-        reply = continue_ids(model, self.tokenizer, ids, max_new_tokens=length, seed=seed, max_time=max_time)
-        return f"> {self.sample_request[-1].content}\n{reply}"
+    def check(self, model: PreTrainedModel, context: int, tokens: int) -> float:
+        """The loss on about that many validation tokens."""
+        fitting = [example for example in self.checked if len(example) <= context + 1] or self.validation
+        count = np.searchsorted(np.cumsum([len(example) for example in fitting]), tokens) + 1
+        return score_replies(model, fitting[:count], context).loss
+
+    def sample(self, model: PreTrainedModel, seed: int, tokens: int, max_time: float | None = None) -> str:
+        request, _ = first_exchange(self.excerpts.validation_conversations[0])
+        return f"> {request[-1].content}\n{sample_reply(model, self.tokenizer, request, tokens, seed, max_time)}"
 
 
 def prepare_dialogues(
@@ -83,16 +89,19 @@ def prepare_dialogues(
 
     if affordable := affordable_characters(count_characters(training), encode_sample, clock):
         training, max_characters = spread_conversations(everything, affordable), affordable
-    examples = fitting_examples(chat.examples(training, context), context, "training records", fix)
+    encoded = chat.examples(training, context)
+    examples = fitting_examples(encoded, context, "training records", fix)
 
     scored = spread_conversations(validation, scorable_bytes) if scorable_bytes else validation
     if validation_given and len(scored) < len(validation):
         warn_of_partial_scoring(len(scored) / len(validation))
     held_out = chat.examples(scored, context)
     fitting = fitting_examples(held_out, context, "validation records", fix)
-    first = next(itertools.compress(scored, held_out))
-    reply_at = next(index for index, message in enumerate(first) if index and message.role == "assistant")
-    return Dialogues(tokenizer, examples, fitting, first[:reply_at], max_characters)
+    checked = list(filter(None, chat.examples(spread_conversations(validation, CHECKED_CHARACTERS), context)))
+    excerpts = Excerpts.of_conversations(
+        list(itertools.compress(training, encoded)), list(itertools.compress(scored, held_out))
+    )
+    return Dialogues(tokenizer, examples, fitting, checked, excerpts, max_characters)
 
 
 class ExampleDataset(torch.utils.data.Dataset[Example]):

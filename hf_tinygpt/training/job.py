@@ -1,31 +1,31 @@
-"""All that is settled before the first step: the data, the tokenizer, the plan and the starting model."""
+"""All that is settled before the first step: the tokenizer, the tokens, the plan and the starting model."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..loading import window_size
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
-from ..text.chat_format import as_text
-from ..text.conversations import Conversation, read_conversations, split_conversations
-from ..text.reading import count_bytes, find_files, read_documents
-from ..text.splitting import Split, split_documents
+from ..text.tokenizer import load_tokenizer
 from .base_model import BaseModel
-from .budget import Clock
+from .budget import Clock, measure_flops
 from .corpus import Corpus, make_tokenizer, prepare_corpus, scorable_bytes
 from .dialogues import Dialogues, prepare_dialogues
 from .finetuning import finetuning_bytes, plan_finetuning
-from .model_config import build_config, read_config_file
+from .inputs import Inputs
+from .memory import check_memory
+from .model_config import build_config, matrix_parameters
 from .options import TrainOptions
-from .record import describe_data
+from .processes import Processes
 from .sizing import SAMPLE_TEMPERATURE, Compute, Plan, check_context, expected_bytes, make_plan
 
 LONGEST_CONVERSATION = 1024  # tokens, unless --context is given
@@ -33,85 +33,105 @@ LONGEST_CONVERSATION = 1024  # tokens, unless --context is given
 
 @dataclass(frozen=True)
 class Job:
-    model: PreTrainedModel  # on the CPU
+    model: PreTrainedModel
     material: Corpus | Dialogues
     plan: Plan
     options: TrainOptions  # with each choice pinned
-    switches: dict[str, Any]  # from --config
-    data: dict[str, Any]  # for the record
+    processes: int
     new_rows: range  # added to a base model
+    beginning: dict[str, Any]  # what each checkpoint repeats: the choices that the clock or this release made
+    checkpoint: dict[str, Any] | None  # to resume from
+
+    @property
+    def first_step(self) -> int:
+        return self.checkpoint["step"] if self.checkpoint else 0
+
+    def trained_parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
 
-@dataclass(frozen=True)
-class _Data:
-    split: Split  # conversations too, as text
-    conversations: tuple[list[Conversation], list[Conversation]] | None
-    record: dict[str, Any]
-
-
-def prepare_job(
-    files: list[Path],
-    texts: Sequence[Any] | None,
-    given: TrainOptions,
-    clock: Clock,
-    flops: float | None,
-    processes: int,
-) -> Job:
-    """`flops` is the speed of all the processes together, in a timed run."""
-    options, switches = read_config_file(given)
-    data = _read_data(files, texts, options)
-    text_bytes = count_bytes(data.split.training)
-    torch.manual_seed(options.seed)
-    base = BaseModel.open(options.base, options, clock) if options.base else None
+def new_job(inputs: Inputs, clock: Clock, processes: Processes, cache: Path) -> Job:
+    options, text_bytes = inputs.options, inputs.split.training.size
+    flops = processes.count * measure_flops(processes.device) if clock.budget else None
+    base = _open_base(inputs, clock)
     if base:
-        base.add_missing_tokens(data.split.training, data.split.validation)
         tokenizer = base.tokenizer
         bytes_to_read = finetuning_bytes(base.model, options, text_bytes, Compute.left_on(clock, flops))
     else:
-        tokenizer, vocab_size = make_tokenizer(data.split, options, Compute.left_on(clock, flops))
+        tokenizer, vocab_size = make_tokenizer(inputs.split, options, Compute.left_on(clock, flops))
         options = dataclasses.replace(options, vocab_size=vocab_size)
         bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), Compute.left_on(clock, flops))
     scorable = scorable_bytes(bytes_to_read, scorings=2 if base else 1) if clock.budget else None
-    material = _encode(data, tokenizer, base, options, clock, scorable)
+    material = _encode(inputs, tokenizer, base, options, clock, scorable, cache)
 
     if isinstance(material, Corpus):
         check_context(options, material.tokens)
-    plan = _plan(material, base, options, Compute.left_on(clock, flops)).shared_by(processes)
+    plan = _plan(material, base, options, Compute.left_on(clock, flops)).shared_by(processes.count)
     options = dataclasses.replace(plan.pin(options), max_characters=material.max_characters)
-    model = base.model if base else _new_model(build_config(options, switches, tokenizer), tokenizer, options.seed)
-    return Job(model, material, plan, options, switches, data.record, base.new_rows if base else range(0))
+    config = None if base else build_config(options, inputs.switches, tokenizer)
+    beginning = {
+        "identity": inputs.identity,
+        "overwrite": options.overwrite,
+        "plan": dataclasses.asdict(plan),
+        "scorable": scorable,
+        "options": {"vocab_size": options.vocab_size, "max_characters": options.max_characters},
+        "config": config and config.to_json_string(),
+        "tokenizer": None if base or not options.out else _tokenizer_files(tokenizer),
+    }
+    return _assemble(base, config, material, plan, options, processes, beginning, None)
 
 
-def _read_data(files: list[Path], texts: Sequence[Any] | None, options: TrainOptions) -> _Data:
-    validation_files = find_files(options.val)
-    conversations, given_validation = read_conversations(files, texts), read_conversations(validation_files)
-    if options.val and (conversations is None) != (given_validation is None):
-        kind = "plain text" if conversations is None else "conversations"
-        raise InputError(f"--val {options.val} must hold {kind}, as the training data does.")
-    if conversations is None:
-        documents, sides = read_documents(files, texts), None
-        split = split_documents(documents, read_documents(validation_files) if options.val else None)
+def resumed_job(inputs: Inputs, checkpoint: dict[str, Any], processes: Processes, cache: Path) -> Job:
+    plan, untimed = Plan(**checkpoint["plan"]), Clock(0, None)
+    if plan.batch_size % processes.count:
+        raise InputError(f"This run's batch of {plan.batch_size} cannot be shared by {processes.count} processes.")
+    options = dataclasses.replace(plan.pin(inputs.options), **checkpoint["options"])
+    base, config = _open_base(inputs, untimed), None
+    if base:
+        tokenizer = base.tokenizer
     else:
-        documents, sides = list(map(as_text, conversations)), split_conversations(conversations, given_validation)
-        split = Split(*(list(map(as_text, side)) for side in sides))
-    record = {"data": describe_data(files, documents), "validation": describe_data(validation_files, split.validation)}
-    return _Data(split, sides, record)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in {"config.json": checkpoint["config"], **checkpoint["tokenizer"]}.items():
+                Path(folder, Path(name).name).write_text(content, encoding="utf-8")
+            tokenizer, config = load_tokenizer(folder), TinyGPTConfig.from_json_file(Path(folder, "config.json"))
+    material = _encode(inputs, tokenizer, base, options, untimed, checkpoint["scorable"], cache)
+    kept = ("identity", "overwrite", "plan", "scorable", "options", "config", "tokenizer", "before")
+    return _assemble(
+        base, config, material, plan, options, processes, {name: checkpoint[name] for name in kept}, checkpoint
+    )
+
+
+def _tokenizer_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = (file for file in Path(folder).iterdir() if file.suffix in (".json", ".jinja", ".txt"))
+        return {file.name: file.read_text(encoding="utf-8") for file in files}
+
+
+def _open_base(inputs: Inputs, clock: Clock) -> BaseModel | None:
+    if inputs.options.base is None:
+        return None
+    torch.manual_seed(inputs.options.seed)
+    base = BaseModel.open(inputs.options.base, inputs.options, clock)
+    base.add_missing_tokens(inputs.split)
+    return base
 
 
 def _encode(
-    data: _Data,
+    inputs: Inputs,
     tokenizer: PreTrainedTokenizerBase,
     base: BaseModel | None,
     options: TrainOptions,
     clock: Clock,
     scorable: int | None,
+    cache: Path,
 ) -> Corpus | Dialogues:
-    if data.conversations is None:
-        return prepare_corpus(data.split, tokenizer, options, clock, scorable)
+    if inputs.conversations is None:
+        return prepare_corpus(inputs.split, tokenizer, options, clock, scorable, cache)
     window = window_size(base.model) if base else math.inf
     context = options.context or int(min(window, LONGEST_CONVERSATION))
     dialogues = prepare_dialogues(
-        *data.conversations,
+        *inputs.conversations,
         tokenizer,
         context=context,
         fix="Raise --context." if context < window else "Shorten them, or use a base with a longer window.",
@@ -138,6 +158,36 @@ def _plan(material: Corpus | Dialogues, base: BaseModel | None, options: TrainOp
     longest = max(map(len, material.training + material.validation))
     window = window_size(base.model) if base else 2 ** math.ceil(math.log2(longest))
     return dataclasses.replace(plan, context=options.context or int(min(window, LONGEST_CONVERSATION)))
+
+
+def _assemble(
+    base: BaseModel | None,
+    config: TinyGPTConfig | None,
+    material: Corpus | Dialogues,
+    plan: Plan,
+    options: TrainOptions,
+    processes: Processes,
+    beginning: dict[str, Any],
+    checkpoint: dict[str, Any] | None,
+) -> Job:
+    """There is either a base or a new model's config."""
+    device = processes.device
+    copies = processes.count if device.type == "cpu" else 1  # of the model, in one memory
+    batch = (
+        plan.batch_size * copies // processes.count,
+        plan.context if isinstance(material, Corpus) else max(map(len, material.training)),
+    )
+    if base:
+        model, weights = base.model, copies * base.model.num_parameters()
+        loaded = base.model.num_parameters() if device.type == "cpu" else 0
+        check_memory(model.config, weights - loaded, 0 if options.lora else weights, *batch, device)
+    else:
+        assert config is not None
+        check_memory(config, copies * matrix_parameters(config), copies * matrix_parameters(config), *batch, device)
+        model = _new_model(config, material.tokenizer, options.seed)
+    return Job(
+        model, material, plan, options, processes.count, base.new_rows if base else range(0), beginning, checkpoint
+    )
 
 
 def _new_model(config: TinyGPTConfig, tokenizer: PreTrainedTokenizerBase, seed: int) -> TinyGPTForCausalLM:

@@ -1,32 +1,29 @@
-"""The Trainer run: pacing, the progress bar and `metrics.jsonl`."""
+"""The Trainer run."""
 
 import contextlib
-import json
-import math
-import os
-import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.lr_scheduler import LambdaLR
-from tqdm import tqdm
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import TrainerControl, TrainerState
 
 from ..errors import InputError
-from .budget import Clock, Pacer
+from .best import copy_into
+from .budget import Clock
+from .checkpoints import Checkpoints
 from .finetuning import finetuning_optimizer
+from .interruption import Interruption
 from .job import Job
 from .lora import DEFAULT_RANK, adapted
 from .optimizer import MuonAdamW
 from .processes import Processes
+from .progress import Progress
 from .schedule import Schedule
-from .sizing import Plan
-
-LOSS_SMOOTHING = 0.1
-SCORING_COST = 0.4  # of training on the same tokens
-SAVING_SECONDS, DISK_BYTES_PER_SECOND = 0.15, 200e6  # with the closing sample
+from .supervisor import Ending, Supervisor
 
 
 class OneDeviceArguments(TrainingArguments):
@@ -37,64 +34,33 @@ class OneDeviceArguments(TrainingArguments):
 
 
 class LeanTrainer(Trainer):
+    after_step: Callable[[dict[str, float]], bool]
+
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         # Trainer would count the parameters again at every step, for a figure that nothing here reads.
         return 0
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        stop = "loss" in logs and self.after_step(logs)
+        super().log(logs, start_time)
+        self.state.log_history.clear()  # it would grow without bound, and `metrics.jsonl` has the same figures
+        self.control.should_training_stop |= stop
 
-class StepReporter(TrainerCallback):
-    """After each step: records its figures, moves the bar, and ends the run when the pacer says so."""
 
-    def __init__(
-        self, plan: Plan, clock: Clock, pacer: Pacer | None, processes: Processes, bar: tqdm, metrics: TextIO
-    ) -> None:
-        self.processes = processes
-        self.plan = plan
-        self.clock = clock
-        self.pacer = pacer
-        self.bar = bar
-        self.metrics = metrics
-        self.smoothed_loss: float | None = None
-        self.began = clock.elapsed()
+class StepCounter(TrainerCallback):
+    """Starts Trainer at a checkpoint's step. Each step has its own seed, so no random state needs saving."""
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.began = self.clock.elapsed()
-        if self.pacer:
-            self.pacer.start()
-        if not self.processes.is_first:  # or every process would drop out the same units
-            torch.manual_seed(torch.initial_seed() + self.processes.rank)
+    def __init__(self, trainer: Trainer, job: Job, rank: int, on_start: Callable[[], None]) -> None:
+        self.trainer, self.job, self.rank, self.on_start = trainer, job, rank, on_start
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if pacer := self.pacer:
-            # One clock rules, or the processes would follow different rates and stop at different steps.
-            pacer.end, pacer.schedule.legs = self.processes.from_first(pacer.step_done)
-            control.should_training_stop |= state.global_step >= pacer.end
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        state.global_step = self.trainer._globalstep_last_logged = self.job.first_step
+        self.on_start()
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        logs, step = kwargs["logs"], state.global_step
-        state.log_history.clear()  # it would grow without bound, and the file has the same figures
-        if "loss" not in logs:
-            return
-        if not math.isfinite(logs["loss"] + logs["grad_norm"]):
-            raise InputError(f"Training diverged at step {step}, with loss {logs['loss']}. Try a lower --lr.")
-        figures = {
-            "step": step,
-            "loss": logs["loss"],
-            "lr": logs["learning_rate"],
-            "grad_norm": logs["grad_norm"],
-            "trained_tokens": step * self.plan.step_tokens,
-            "seconds": round(self.clock.elapsed(), 3),
-        }
-        self.metrics.write(json.dumps(figures) + "\n")
-        self._move_bar(step, logs["loss"])
-
-    def _move_bar(self, step: int, loss: float) -> None:
-        previous = loss if self.smoothed_loss is None else self.smoothed_loss
-        self.smoothed_loss = previous + LOSS_SMOOTHING * (loss - previous)
-        self.bar.total = total = self.pacer.end if self.pacer else self.plan.max_steps
-        left = min((total - step) * (self.clock.elapsed() - self.began) / step, max(0, self.clock.left()))
-        self.bar.set_postfix_str(f"loss {self.smoothed_loss:.3f}, {tqdm.format_interval(left)} left", refresh=False)
-        self.bar.update()
+    def on_step_begin(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        [seed] = np.random.SeedSequence([self.job.options.seed, state.global_step, self.rank]).generate_state(1)
+        # The general call takes a hundred times as long.
+        (torch.default_generator.manual_seed if args.use_cpu else torch.manual_seed)(int(seed))
 
 
 def keep_freed_memory() -> None:
@@ -105,61 +71,103 @@ def keep_freed_memory() -> None:
     torch.empty(2**25 - 2**13, dtype=torch.uint8)
 
 
-def fit(job: Job, clock: Clock, processes: Processes, metrics_file: Path) -> tuple[int, Schedule]:
-    """Train the job's model in place, on its device. Returns the steps taken, and the schedule they followed."""
-    model, material, plan, options = job.model, job.material, job.plan, job.options
-    pacer = None
+def fit(
+    job: Job,
+    clock: Clock,
+    processes: Processes,
+    metrics_file: Path,
+    checkpoints: Checkpoints | None,
+    interruption: Interruption,
+) -> Ending:
+    """Train the job's model in place, on its device, and leave it with its best weights."""
+    model, plan, options, resumed = job.model, job.plan, job.options, job.checkpoint
     if clock.budget:
-        scoring_steps = SCORING_COST * processes.count * material.validation_tokens / plan.step_tokens
-        saving_seconds = SAVING_SECONDS + model.get_memory_footprint() / DISK_BYTES_PER_SECOND
-        pacer = Pacer(clock, plan.max_steps, scoring_steps, saving_seconds)
-        schedule = pacer.schedule
+        schedule = Schedule(list(resumed["legs"]) if resumed else [])
     else:
         schedule = Schedule.parse(options.schedule) if options.schedule else Schedule.for_steps(plan.max_steps)
 
+    with _in_training(job), contextlib.ExitStack() as open_files:
+        optimizer = finetuning_optimizer(model, plan) if options.base else MuonAdamW(model, plan.lr, plan.weight_decay)
+        if resumed:
+            copy_into(job.trained_parameters(), resumed.pop("weights"))
+            optimizer.load_state_dict(resumed.pop("optimizer"))
+        trainer = _make_trainer(job, optimizer, schedule, metrics_file.parent)
+        if processes.is_first:
+            progress = Progress(metrics_file, clock, job.first_step, plan.expected_steps, options.quiet)
+            open_files.callback(progress.close)
+            supervisor = Supervisor(job, optimizer, schedule, clock, progress, checkpoints, interruption)
+
+        def after_step(logs: dict[str, float]) -> bool:
+            # One clock rules, or the processes would follow different rates and stop at different steps.
+            stop, schedule.legs = processes.from_first(lambda: (supervisor.after_step(logs), schedule.legs))
+            return stop
+
+        trainer.after_step = after_step
+        trainer.add_callback(
+            StepCounter(trainer, job, processes.rank, lambda: processes.from_first(lambda: supervisor.start()))
+        )
+        keep_freed_memory()
+        try:
+            trainer.train()
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"A step does not fit on {model.device}. Lower --batch-size or --context.") from error
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # a launcher may have asked for autocast
+        ending = processes.from_first(lambda: supervisor.finish())
+        processes.share(job.trained_parameters())
+    return ending
+
+
+@contextlib.contextmanager
+def _in_training(job: Job) -> Iterator[None]:
+    model, options = job.model, job.options
+    use_cache = getattr(model.config, "use_cache", True)
+    torch.manual_seed(options.seed)
+    with adapted(model, options.lora_rank or DEFAULT_RANK, job.new_rows) if options.lora else contextlib.nullcontext():
+        yield
+    model.config.use_cache = use_cache  # Trainer turned it off, and that would be saved
+    model.eval()
+
+
+def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule, folder: Path) -> LeanTrainer:
+    plan, options = job.plan, job.options
     arguments = OneDeviceArguments(
-        output_dir=str(metrics_file.parent),
+        output_dir=str(folder),
         max_steps=plan.max_steps,
-        per_device_train_batch_size=plan.batch_size // processes.count,
+        per_device_train_batch_size=plan.batch_size // job.processes,
         train_sampling_strategy="sequential",  # the dataset shuffles itself
         seed=options.seed,
-        use_cpu=model.device.type == "cpu",
+        use_cpu=job.model.device.type == "cpu",
         dataloader_pin_memory=False,
         remove_unused_columns=False,
         ddp_find_unused_parameters=False,
         logging_steps=1,
         logging_nan_inf_filter=False,
         save_strategy="no",
-        report_to="none",
+        report_to=options.report_to.split(",") if options.report_to else "none",
         disable_tqdm=True,
     )
-    collator = material.collator(model)
-    use_cache = getattr(model.config, "use_cache", True)
-    torch.manual_seed(options.seed)
-    with (
-        adapted(model, options.lora_rank or DEFAULT_RANK, job.new_rows) if options.lora else contextlib.nullcontext(),
-        open(metrics_file if processes.is_first else os.devnull, "w", encoding="utf-8", buffering=1) as metrics,
-        tqdm(
-            total=plan.expected_steps,
-            bar_format="Training {percentage:3.0f}%|{bar:20}| step {n_fmt}/{total_fmt}{postfix}",
-            mininterval=0.2 if sys.stderr.isatty() else 2.0,  # a log file keeps every redraw
-            miniters=1,
-            disable=options.quiet or not processes.is_first,
-        ) as bar,
-    ):
-        optimizer = finetuning_optimizer(model, plan) if options.base else MuonAdamW(model, plan.lr, plan.weight_decay)
-        trainer = LeanTrainer(
-            model=model,
-            args=arguments,
-            train_dataset=material.dataset(plan, options.seed),
-            data_collator=collator,
-            optimizers=(optimizer, LambdaLR(optimizer, schedule)),
-            callbacks=[StepReporter(plan, clock, pacer, processes, bar, metrics)],
-        )
-        trainer.remove_callback(PrinterCallback)
-        keep_freed_memory()
-        trainer.train()
-        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # a launcher may have asked for autocast
-    model.config.use_cache = use_cache  # Trainer turned it off, and that would be saved
-    model.eval()
-    return trainer.state.global_step, schedule
+    rows = job.material.dataset(plan, options.seed)
+    trainer = LeanTrainer(
+        model=job.model,
+        args=arguments,
+        train_dataset=torch.utils.data.Subset(rows, range(job.first_step * plan.batch_size, len(rows))),
+        data_collator=job.material.collator(job.model),
+        optimizers=(optimizer, LambdaLR(optimizer, lambda step: schedule(job.first_step + step))),
+    )
+    trainer.remove_callback(PrinterCallback)
+    # It would collect the whole process's garbage, which takes as long as a dozen small steps, and free nothing.
+    trainer.accelerator.free_memory = lambda: None
+    return trainer
+
+
+def check_loggers(names: str) -> None:
+    from transformers.integrations.integration_utils import (
+        INTEGRATION_TO_CALLBACK,
+        get_available_reporting_integrations,
+    )
+
+    for name in names.split(","):
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise InputError(f"--report-to {name} is unknown. Choose from {', '.join(INTEGRATION_TO_CALLBACK)}.")
+        if name not in get_available_reporting_integrations():
+            raise InputError(f"--report-to {name} needs that package. Run: pip install {name}")

@@ -77,7 +77,7 @@ def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTr
     except Exception as error:  # the library's own checks of a config do not raise ValueError
         source = f" and --config {sized.config}" if sized.config else ""
         raise InputError(f"--width {sized.width}, --heads {sized.heads}{source} make no model: {error}") from error
-    if (parameters := _matrix_parameters(config)) > MAX_PARAMETERS:
+    if (parameters := matrix_parameters(config)) > MAX_PARAMETERS:
         raise InputError(
             f"The model would have about {parameters / 1e6:,.0f}M parameters; the limit is "
             f"{MAX_PARAMETERS / 1e6:,.0f}M. Lower --width or --layers."
@@ -85,7 +85,7 @@ def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTr
     return config
 
 
-def _matrix_parameters(config: TinyGPTConfig) -> int:
+def matrix_parameters(config: TinyGPTConfig) -> int:
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     mlp = (3 if config.gated_mlp else 2) * config.intermediate_size
     return config.hidden_size * (config.num_hidden_layers * (attention + mlp) + config.vocab_size)

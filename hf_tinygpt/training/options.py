@@ -8,8 +8,9 @@ from typing import Any
 
 from ..devices import DEVICE_HELP
 from ..model.configuration_tinygpt import PRESETS
-from ..options import Options, count, flag, number, option, path_or_name
+from ..options import count, flag, number, option, path_or_name
 from ..sampling import SEED_LIMIT
+from ..text.sources import ReadOptions
 from ..text.tokenizer import MIN_BPE_VOCABULARY
 from .lora import DEFAULT_RANK
 from .optimizer import DEFAULT_LR
@@ -44,6 +45,13 @@ def _license(value: Any) -> str:
     return value.lower()
 
 
+def _loggers(value: Any) -> str:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ValueError("a logger's name, such as tensorboard or wandb")
+    return ",".join(name.strip().lower() for name in names if name != "none")
+
+
 def _schedule(value: Any) -> str:
     return str(Schedule.parse(str(value)))
 
@@ -54,7 +62,7 @@ _NEW_MODEL_ONLY = ("preset", "tokenizer", "vocab_size", "layers", "width", "head
 
 
 @dataclass(frozen=True)
-class TrainOptions(Options):
+class TrainOptions(ReadOptions):
     """`None` leaves a choice to the run."""
 
     job = "train"
@@ -63,16 +71,17 @@ class TrainOptions(Options):
     time: float | None = option(_RUN, str, _duration, "Time budget, such as 45s or 1h30m. Default: 2m.", None, "2m")
     steps: int | None = count(_RUN, 1, 10**9, "Train for this many steps instead; repeatable bit for bit on CPU.")
     val: str | None = option(
-        _RUN, str, path_or_name, "Validation text. Default: 5% of the data, held out.", metavar="FILE"
+        _RUN, str, path_or_name, "Validation data. Default: 5% of the data, held out.", metavar="FILE"
     )
     seed: int = count(_RUN, 0, SEED_LIMIT - 1, "Seed for the weights and the order of the text.", default=0)
     device: str | None = option(_RUN, str, str, DEVICE_HELP, metavar="D")
     threads: int | None = count(_RUN, 1, 1024, "CPU threads. Default: the free cores; with --steps, all of them.")
     max_characters: int | None = count(_RUN, 1000, 10**12, "Train on about this much of the text, spread evenly.")
     demo: bool = option(_RUN, bool, bool, "Train on Python's language reference, for 30s by default.", False)
-    overwrite: bool = option(_RUN, bool, bool, "Replace an earlier run's model in --out.", False)
+    overwrite: bool = option(_RUN, bool, bool, "Replace an earlier run in --out.", False)
     quiet: bool = option(_RUN, bool, bool, "Show warnings only: no plan and no progress bar.", False)
     license: str | None = option(_RUN, str, _license, "Licence for the model card. Default: none.", metavar="ID")
+    report_to: str | None = option(_RUN, str, _loggers, "Also log to tensorboard, wandb or the like.", metavar="NAME")
 
     base: str | None = option(_BASE, str, path_or_name, "Continue this model: a folder or a Hub id.", metavar="MODEL")
     lora: bool = option(_BASE, bool, bool, "Train LoRA adapters only, and merge them into the saved model.", False)
@@ -123,6 +132,11 @@ class TrainOptions(Options):
             if fixed:
                 conflicts.append(f"--base brings its own tokenizer and sizes. Leave out {', '.join(fixed)}.")
         return conflicts
+
+    def local_models(self) -> dict[str, str]:
+        """The options that name a model or a tokenizer on this machine."""
+        names = {"base": self.base, "tokenizer": None if self.tokenizer in ("bpe", "char") else self.tokenizer}
+        return {option: name for option, name in names.items() if name and os.path.exists(name)}
 
     @property
     def base_is_on_hub(self) -> bool:

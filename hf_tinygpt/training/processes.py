@@ -57,6 +57,11 @@ class Processes:
             raise result
         return result
 
+    def share(self, tensors: list[torch.Tensor]) -> None:
+        """Give each process the first one's values."""
+        for tensor in tensors if self.count > 1 else ():
+            torch.distributed.broadcast(tensor.detach(), src=0)
+
 
 def is_first_process() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) == 1 or int(os.environ.get("RANK", "0")) == 0

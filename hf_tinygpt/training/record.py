@@ -1,35 +1,31 @@
 """What a run was, and how to repeat it."""
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..options import flag
 from ..publishing.card import FILES_SHOWN, CardFacts, describe_files, library_versions, literal, public_name
 from ..terminal import format_size, shell_command
-from ..text.reading import count_bytes
-from .options import TrainOptions, flag
+from ..text.records import HUB_PREFIX
+from ..text.store import Text
+from .options import TrainOptions
 
 
-def repeat_command(files: list[Path], pinned: TrainOptions, processes: int) -> str:
+def repeat_command(files: list[str], pinned: TrainOptions, processes: int) -> str:
     """The command that makes the same weights again, from any directory. For `texts=` it is a Python call."""
     again = dataclasses.replace(pinned, out=os.path.abspath(pinned.out or "run") + "-again")
-    return _command(files, again, processes, os.path.abspath)
+    return _command(files, again, processes, _absolute)
 
 
-def _command(files: Sequence[Path], options: TrainOptions, processes: int, show_path: Callable[[Any], str]) -> str:
-    shown = dataclasses.replace(options, overwrite=False, quiet=False).given()
-    paths = ["out", "val", "config"]
-    paths += [
-        name
-        for name in ("tokenizer", "base")
-        if shown.get(name, "bpe") not in ("bpe", "char") and os.path.exists(shown[name])
-    ]
-    shown |= {name: show_path(shown[name]) for name in paths if name in shown}
+def _command(files: Sequence[str], options: TrainOptions, processes: int, show_path: Callable[[str], str]) -> str:
+    shown = dataclasses.replace(options, overwrite=False, quiet=False, report_to=None).given()
+    shown |= {
+        name: show_path(shown[name]) for name in ("out", "val", "config", *options.local_models()) if name in shown
+    }
     if not files and not options.demo:
         return f"hf_tinygpt.train(texts=texts, {', '.join(f'{name}={value!r}' for name, value in shown.items())})"
     program = ["torchrun", "--nproc-per-node", str(processes), "-m", "hf_tinygpt"] if processes > 1 else ["tinygpt"]
@@ -42,20 +38,24 @@ def _command(files: Sequence[Path], options: TrainOptions, processes: int, show_
 def card_facts(pinned: TrainOptions, record: dict[str, Any], conversations: bool) -> CardFacts:
     """What is public of a run's record."""
     data, metrics = record["data"], record["metrics"]
-    files = [Path(file) for file in data["files"]]
+    files = data["files"]
     if pinned.base:
         how = " with LoRA adapters, which are merged into its weights" if pinned.lora else ""
         origin = f"It was fine-tuned from {literal(public_name(pinned.base))}{how}, by hf_tinygpt."
     else:
         origin = f"It was trained from scratch by hf_tinygpt, with the {literal(pinned.preset)} preset."
-    source = describe_files(files) or ("Python's language reference" if pinned.demo else "given from Python")
+    if not record["finished"]:
+        origin += " Its run was stopped before the end."
+    source = describe_files([_base_name(file) for file in files]) or (
+        "Python's language reference" if pinned.demo else "given from Python"
+    )
     items, scored = ("conversations", "replies") if conversations else ("documents", "text")
     results = [f"Bits per byte: {metrics['bits_per_byte']:.3f}", f"Loss: {metrics['loss']:.3f} nats per token"]
     if "base_loss" in metrics:
         results[0] += f", from {metrics['base_bits_per_byte']:.3f} before fine-tuning"
         results[1] += f", from {metrics['base_loss']:.3f}"
-    results.append(f"Both on {format_size(metrics['bytes'])} of held-out {scored}, after {metrics['steps']:,} steps")
-    listed = files if len(files) <= FILES_SHOWN else [*files[:FILES_SHOWN], Path("...")]
+    results.append(f"Both on {format_size(metrics['bytes'])} of held-out {scored}, at step {metrics['best_step']:,}")
+    listed = files if len(files) <= FILES_SHOWN else [*files[:FILES_SHOWN], "..."]
     return CardFacts(
         origin=origin,
         sections={
@@ -72,21 +72,16 @@ def card_facts(pinned: TrainOptions, record: dict[str, Any], conversations: bool
     )
 
 
-def _base_name(path: str | Path) -> str:
-    return os.path.basename(os.path.abspath(path))
+def _absolute(path: str) -> str:
+    return path if path.startswith(HUB_PREFIX) else os.path.abspath(path)
 
 
-def describe_data(files: list[Path], documents: list[str]) -> dict[str, Any]:
-    digest = hashlib.sha256()
-    for index, document in enumerate(documents):
-        # 0xff is never part of UTF-8, so the boundaries count too. One plain file gets its usual hash.
-        digest.update(b"\xff" * (index > 0) + document.encode())
-    return {
-        "files": [os.path.abspath(file) for file in files],
-        "documents": len(documents),
-        "bytes": count_bytes(documents),
-        "sha256": digest.hexdigest(),
-    }
+def _base_name(path: str) -> str:
+    return path if path.startswith(HUB_PREFIX) else os.path.basename(os.path.abspath(path))
+
+
+def describe_data(files: list[str], text: Text) -> dict[str, Any]:
+    return {"files": list(map(_absolute, files)), "documents": text.count, "bytes": text.size, "sha256": text.sha256}
 
 
 def describe_environment(processes: int) -> dict[str, Any]:

@@ -1,36 +1,67 @@
 """What `train` returns."""
 
+import functools
+import os
 import textwrap
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from .. import layout
+from ..errors import InputError
+from ..evaluation.evidence import Evidence
+from ..evaluation.verdict import Verdict, judge_run
 from ..terminal import shell_command
 
 
-@dataclass(frozen=True)
 class TrainResult:
-    model: PreTrainedModel = field(repr=False)
-    tokenizer: PreTrainedTokenizerBase = field(repr=False)
-    # The validation `Score`'s fields; steps, trained_tokens, parameters and seconds; for a base model, its base_loss
-    # and base_bits_per_byte.
-    metrics: dict[str, float]
-    out: Path | None
-    sample: str = field(repr=False)
-    command: str = field(repr=False)  # repeats the run
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, out: Path | None, evidence: Evidence
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.out = out
+        self.metrics: dict[str, float] = evidence.record["metrics"]
+        self.sample: str = evidence.record["sample"]
+        self.command: str = evidence.record["command"]  # repeats the run
+        self._evidence = evidence
+
+    def __repr__(self) -> str:
+        return f"TrainResult(metrics={self.metrics}, out={self.out!r})"
+
+    @functools.cached_property
+    def _verdict(self) -> Verdict:
+        return judge_run(self.model, self.tokenizer, self._evidence)
+
+    def verdict(self) -> Verdict:
+        """Whether the run worked: print it. It takes a few seconds the first time."""
+        return self._verdict
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the report, by default as `_run/report.html`, and return its path."""
+        from ..publishing.report import write_report
+
+        if path is None and self.out is None:
+            raise InputError('This run has no folder. Name the file, as in report("report.html").')
+        file = Path(path or Path(self.out or "", layout.PRIVATE, layout.REPORT)).expanduser()
+        name = os.path.basename(os.path.abspath(self.out)) if self.out else "Training run"
+        write_report(file, name, self.model, self.tokenizer, self._evidence, self.verdict())
+        return file
 
     def summary(self) -> str:
         metrics = self.metrics
+        earlier = f"; the best, from step {metrics['best_step']:,}" if metrics["best_step"] < metrics["steps"] else ""
         lines = [
             f"Validation: {metrics['bits_per_byte']:.3f} bits per byte, "
-            f"after {metrics['steps']:,} steps in {metrics['seconds']:.1f} s",
+            f"after {metrics['steps']:,} steps in {metrics['seconds']:.1f} s{earlier}"
         ]
         if "base_loss" in metrics:
             lines.append(f"Loss: {metrics['base_loss']:.3f} before, {metrics['loss']:.3f} after")
-        lines += ["Sample:", textwrap.indent(self.sample.strip("\n"), "    ")]
-        if self.out is not None:
-            folder = f"./{self.out}" if str(self.out).startswith("-") else str(self.out)
-            verb = "chat" if self.tokenizer.chat_template else "generate"
-            lines.append(f"Next: {shell_command(['tinygpt', verb, folder])}")
-        return "\n".join(lines)
+        return "\n".join([*lines, "Sample:", textwrap.indent(self.sample.strip("\n"), "    ")])
+
+    def next_step(self) -> list[str]:
+        """A line with the command to try the model, if it was saved."""
+        if self.out is None:
+            return []
+        folder = f"./{self.out}" if str(self.out).startswith("-") else str(self.out)
+        return [f"Next: {shell_command(['tinygpt', 'chat' if self.tokenizer.chat_template else 'generate', folder])}"]

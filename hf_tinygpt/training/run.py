@@ -1,47 +1,47 @@
 """`hf_tinygpt.train`: the order of a run, from raw text to a saved model."""
 
-import dataclasses
+import contextlib
 import inspect
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import layout
 from ..devices import choose_device, free_threads, own_randomness, using_threads
 from ..errors import InputError
-from ..evaluation.scoring import Score
-from ..loading import vocabulary_size
+from ..evaluation.evidence import Evidence
+from ..loading import open_model, vocabulary_size
 from ..publishing.folder import OutputFolder
 from ..terminal import say
-from ..text.demo import demo_text
-from ..text.reading import Paths, find_files, listed_texts
-from .budget import Clock, measure_flops
-from .dialogues import Dialogues
-from .job import Job, prepare_job
+from .budget import Clock
+from .checkpoints import Checkpoints
+from .finishing import finish
+from .inputs import Inputs, read_inputs
+from .interruption import Interruption
+from .job import Job, new_job, resumed_job
 from .lora import DEFAULT_RANK, check_peft_installed
 from .options import TrainOptions
 from .processes import Processes, is_first_process
-from .record import card_facts, describe_environment, repeat_command
+from .rerun import checkpoint_to_resume, is_done
 from .result import TrainResult
-from .schedule import Schedule
-
-SAMPLE_SHARE = 0.03  # of the budget, when training has left no more
-LATE = 1.1
+from .supervisor import Ending
 
 
-def train(data: Paths | None = None, *, texts: Iterable[Any] | None = None, **options: Any) -> TrainResult:
-    """Train a tokenizer and a model on the files in `data`, or on the items of `texts`, and save them in `out`.
+def train(data: Any = None, *, texts: Iterable[Any] | None = None, **options: Any) -> TrainResult:
+    """Train a tokenizer and a model, and save them in `out`.
 
-    The other keywords are the options of `tinygpt train`, with underscores. Without `out`, nothing is saved.
+    `data` is paths, folders, patterns, `hf://datasets/` addresses or a `Dataset`; `texts` is strings or records. The
+    other keywords are the options of `tinygpt train`, with underscores. Without `out`, nothing is saved.
     """
     started = time.perf_counter()
     checked = TrainOptions.from_keywords(options)
     result = run_training(data, texts, checked, Clock(started, checked.seconds))
     if not checked.quiet and is_first_process():
-        say(result.summary())
+        say("\n".join([result.summary(), *result.next_step()]))
     return result
 
 
@@ -51,13 +51,9 @@ _parameters = [*list(_own.parameters.values())[:-1], *(each.replace(kind=each.KE
 train.__signature__ = _own.replace(parameters=_parameters)  # type: ignore[attr-defined]
 
 
-def run_training(data: Paths | None, texts: Iterable[Any] | None, options: TrainOptions, clock: Clock) -> TrainResult:
-    files = find_files(data)
-    if options.demo:
-        if files or texts is not None:
-            raise InputError("--demo brings its own text. Give either --demo or your own.")
-        texts = [demo_text()]
-    texts = listed_texts(files, texts)
+def run_training(data: Any, texts: Iterable[Any] | None, options: TrainOptions, clock: Clock) -> TrainResult:
+    if options.demo and (data or texts is not None):
+        raise InputError("--demo brings its own text. Give either --demo or your own.")
     if options.lora:
         check_peft_installed()
     processes = Processes(choose_device(options.device))
@@ -67,109 +63,108 @@ def run_training(data: Paths | None, texts: Iterable[Any] | None, options: Train
         )
     alone_and_timed = clock.budget and processes.count == 1
     with (
-        tempfile.TemporaryDirectory() as scratch,
         using_threads(options.threads or (free_threads() if alone_and_timed else torch.get_num_threads())),
         own_randomness(processes.device),
         torch.inference_mode(False),  # turns gradients on, whatever the caller has set
+        contextlib.ExitStack() as held,
     ):
-        folder = OutputFolder(options.out or scratch)
-        processes.from_first(lambda: folder.check_free(options.overwrite))
+        out = options.out or held.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        run = _Run(options, clock, processes, OutputFolder(out))
+        job = processes.from_first(lambda: run.prepare(held, data, texts))
+        return run.earlier_result() if job is None else run.train(job)
+
+
+class _Run:
+    def __init__(self, given: TrainOptions, clock: Clock, processes: Processes, folder: OutputFolder) -> None:
+        self.given, self.clock, self.processes, self.folder = given, clock, processes, folder
+        self.metrics_file = folder.private / layout.METRICS
+        self.inputs: Inputs  # in the first process only
+
+    def tell(self, message: str) -> None:
+        if not self.given.quiet:
+            say(message)
+
+    def prepare(self, held: contextlib.ExitStack, data: Any, texts: Iterable[Any] | None) -> Job | None:
+        """None if this same run has finished before."""
+        given, folder, clock = self.given, self.folder, self.clock
+        held.enter_context(folder)
+        if folder.has_finished_model():  # it keeps its figures until it is replaced
+            self.metrics_file = folder.unfinished / layout.METRICS
+        self.inputs = inputs = read_inputs(data, texts, given, clock, folder.private)
+        if is_done(folder, inputs.identity, given.overwrite):
+            self.tell(f"{folder.path} already holds this run, finished. Add --overwrite to train it again.")
+            return None
+        checkpoint = checkpoint_to_resume(folder, inputs.identity, given.overwrite)
+        self.tell(inputs.description)
+
         # Here and not at the top: importing Trainer takes most of a second, which must count against the budget.
+        from .loop import check_loggers
+
+        if given.report_to:
+            check_loggers(given.report_to)
+        cache = folder.private / layout.CACHE
+        if checkpoint:
+            job = resumed_job(inputs, checkpoint, self.processes, cache)
+        else:
+            job = new_job(inputs, clock, self.processes, cache)
+            shutil.rmtree(folder.unfinished, ignore_errors=True)
+        self.tell(_describe(job, self.processes.device))
+        if checkpoint:
+            say(f"Resuming from step {job.first_step}")
+            clock.set_elapsed(checkpoint["seconds"])
+        elif clock.left() <= 0:
+            say(f"Warning: preparing the text used up the {clock.budget:g} s budget. Give more --time.")
+        return job
+
+    def train(self, job: Job) -> TrainResult:
         from .loop import fit
 
-        job = processes.from_first(lambda: _prepare(folder, files, texts, options, clock, processes))
-        model = job.model.to(processes.device)
-        before = processes.from_first(lambda: job.material.score(model, job.plan.context)) if options.base else None
-        steps, schedule = fit(job, clock, processes, folder.metrics_file)
-        metrics, sample, command = processes.from_first(
-            lambda: _finish(folder, job, options, _pinned(job, folder, steps, schedule), before, clock, processes.count)
-        )
-    if options.out:
-        model.name_or_path = model.config.name_or_path = options.out  # where `push_to_hub` finds the tokenizer
-    return TrainResult(model, job.material.tokenizer, metrics, folder.path if options.out else None, sample, command)
+        out, model = self.given.out, job.model.to(self.processes.device)
+        if self.processes.is_first and "before" not in job.beginning:
+            score = job.material.score(model, job.plan.context) if self.given.base else None
+            before = {"base_loss": score.loss, "base_bits_per_byte": score.bits_per_byte} if score else {}
+            job.beginning["before"] = before
+        with Interruption(wanted=bool(out)) as interruption:
+            checkpoints = Checkpoints(self.folder.unfinished) if out else None
+            ending = fit(job, self.clock, self.processes, self.metrics_file, checkpoints, interruption)
+            evidence = self.processes.from_first(lambda: self._finish(job, ending))
+        if evidence is None:  # the signal's own handler has let the program go on
+            raise KeyboardInterrupt
+        if out:
+            model.name_or_path = model.config.name_or_path = out  # where `push_to_hub` finds the tokenizer
+        return TrainResult(model, job.material.tokenizer, self.folder.path if out else None, evidence)
+
+    def _finish(self, job: Job, ending: Ending) -> Evidence | None:
+        folder, saves = self.folder, bool(self.given.out)
+        if ending.why == "finished":
+            return finish(
+                job, ending, self.inputs, self.given, self.clock, folder if saves else None, self.metrics_file
+            )
+
+        saved = ""
+        if saves and ending.best_step:
+            with contextlib.ExitStack() as held:
+                if folder.has_finished_model():  # which half a run must not replace
+                    folder = held.enter_context(OutputFolder(folder.unfinished / "model"))
+                finish(job, ending, self.inputs, self.given, self.clock, folder, self.metrics_file)
+            saved = f" The best model so far, from step {ending.best_step:,}, is in {folder.path}."
+        if ending.why == "diverged":
+            again = ", with --overwrite or another --out" if saved or self.folder.has_checkpoints() else ""
+            raise InputError(
+                f"Training diverged at step {ending.step}: the loss is NaN.{saved} Try a lower --lr{again}."
+            )
+        say(f"Interrupted at step {ending.step}.{saved} Run the same command to continue.")
+        return None
+
+    def earlier_result(self) -> TrainResult:
+        evidence = Evidence.load(self.folder.path)
+        if evidence is None:
+            raise InputError(f"The record in {self.folder.private} is damaged. Add --overwrite to train again.")
+        model, tokenizer = open_model(self.folder.path, None, self.processes.device.type)
+        return TrainResult(model, tokenizer, self.folder.path, evidence)
 
 
-def _prepare(
-    folder: OutputFolder,
-    files: list[Path],
-    texts: list[Any] | None,
-    options: TrainOptions,
-    clock: Clock,
-    processes: Processes,
-) -> Job:
-    flops = processes.count * measure_flops(processes.device) if clock.budget else None
-    job = prepare_job(files, texts, options, clock, flops, processes.count)
-    folder.create()
-    if not options.quiet:
-        say(_describe(job, processes))
-    if clock.left() <= 0:
-        say(f"Warning: preparing the text used up the {clock.budget:g} s budget. Give more --time to train properly.")
-    return job
-
-
-def _pinned(job: Job, folder: OutputFolder, steps: int, schedule: Schedule) -> TrainOptions:
-    """The options that repeat the run by steps."""
-    options = job.options
-    return dataclasses.replace(
-        options,
-        time=None,
-        steps=steps,
-        schedule=str(schedule) or f"{steps}:{steps + 1}",  # a run that was cut off before the rate began to fall
-        device=job.model.device.type,
-        threads=torch.get_num_threads(),
-        config=(str(folder.switches_file) if job.switches else None) if options.out else options.config,
-    )
-
-
-def _finish(
-    folder: OutputFolder,
-    job: Job,
-    given: TrainOptions,
-    pinned: TrainOptions,
-    before: Score | None,
-    clock: Clock,
-    processes: int,
-) -> tuple[dict[str, Any], str, str]:
-    """Score, sample and save. Returns the metrics, the sample and the command."""
-    model, material, plan, steps = job.model, job.material, job.plan, pinned.steps or 0
-    if clock.budget and steps == plan.max_steps and not given.quiet:
-        passes = steps * plan.step_tokens / material.tokens
-        say(f"Stopped early: more than {passes:.0f} passes would only memorise this text. More text would help.")
-    score = material.score(model, plan.context)
-    if before and score.loss > before.loss:
-        say("Warning: the model now predicts the held-out text worse than its base. Lower --lr, or take fewer --steps.")
-    if given.out:
-        folder.stage(model, material.tokenizer)
-
-    max_time = max(clock.left(), SAMPLE_SHARE * clock.budget) if clock.budget else None
-    sample = material.sample(model, given.seed, max_time)
-    metrics = dataclasses.asdict(score) | {
-        "steps": steps,
-        "trained_tokens": steps * plan.step_tokens,
-        "parameters": model.num_parameters(),
-        "seconds": clock.elapsed(),
-    }
-    if before:
-        metrics |= {"base_loss": before.loss, "base_bits_per_byte": before.bits_per_byte}
-    command = repeat_command([Path(file) for file in job.data["data"]["files"]], pinned, processes)
-    if given.out:
-        record = {
-            "command": command,
-            "given": given.given(),
-            "options": pinned.given(),
-            **job.data,
-            "metrics": metrics,
-            "environment": describe_environment(processes),
-        }
-        if job.switches:
-            folder.stage_json(folder.switches_file, job.switches)
-        folder.commit(record, card_facts(pinned, record, isinstance(material, Dialogues)))
-    if clock.budget and clock.elapsed() > LATE * clock.budget:
-        say(f"Warning: the run took {clock.elapsed():.1f} s; {clock.budget:g} s is too short for this run.")
-    return metrics, sample, command
-
-
-def _describe(job: Job, processes: Processes) -> str:
+def _describe(job: Job, device: torch.device) -> str:
     options, model = job.options, job.model
     size = f"{model.num_parameters() / 1e6:.2f}M parameters"
     if options.base:
@@ -178,8 +173,8 @@ def _describe(job: Job, processes: Processes) -> str:
     else:
         about = f"{options.preset}, {size}: layers {options.layers}, width {options.width}, heads {options.heads}"
     budget = f"{options.seconds:g} s" if options.seconds else f"{options.steps:,} steps"
-    where = processes.device.type + (f", processes {processes.count}" if processes.count > 1 else "")
-    threads = f", threads {torch.get_num_threads()}" if processes.device.type == "cpu" else ""
+    where = device.type + (f", processes {job.processes}" if job.processes > 1 else "")
+    threads = f", threads {torch.get_num_threads()}" if device.type == "cpu" else ""
     tokenizer = "the base's" if options.base else options.tokenizer
     return (
         f"Text:      {job.material.describe()}\n"

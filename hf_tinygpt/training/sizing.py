@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ..errors import InputError
-from ..text.splitting import spread_sample
+from ..text.store import Text
 from ..text.tokenizer import MIN_BPE_VOCABULARY
 from .budget import Clock
 from .optimizer import DEFAULT_LR
@@ -51,6 +51,7 @@ STEP_OVERHEAD_SECONDS, LAYER_OVERHEAD_SECONDS = 0.003, 0.001
 # For a first estimate, before there is a tokenizer.
 TYPICAL_BYTES_PER_TOKEN, TYPICAL_VOCABULARY = 2.7, 1536
 MAX_VOCABULARY = 16_384
+WORD_LIKE_CHARACTERS = 16  # documents that are shorter on average
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,11 +166,13 @@ def expected_bytes(options: TrainOptions, text_bytes: int, vocab_size: int | Non
     return int(plan.expected_steps * plan.step_tokens * bytes_per_token)
 
 
-def choose_vocab_size(documents: list[str], text_bytes: int, bytes_to_read: int) -> int:
+def choose_vocab_size(text: Text, text_bytes: int, bytes_to_read: int) -> int:
     """Longer tokens get through more text in the time, but rare ones overfit once the text is read many times."""
     passes = min(4.0, max(1.0, bytes_to_read / text_bytes))
     merges = 1.6 * math.sqrt(min(text_bytes, bytes_to_read) / passes)
     # Outside ASCII, a common character takes a merge of its own before it is even one token.
-    counts = Counter("".join(spread_sample(documents, min(200_000, max(1000, bytes_to_read // 3)))))
-    merges += sum(not character.isascii() and count >= 8 for character, count in counts.items())
-    return min(MAX_VOCABULARY, 64 * math.ceil((MIN_BPE_VOCABULARY + merges) / 64))
+    counts = Counter("".join(text.passages(min(200_000, max(1000, bytes_to_read // 3)))))
+    characters = sum(not character.isascii() and count >= 8 for character, count in counts.items())
+    if text.length < WORD_LIKE_CHARACTERS * text.count:
+        return MIN_BPE_VOCABULARY + characters  # new names and words are made letter by letter
+    return min(MAX_VOCABULARY, 64 * math.ceil((MIN_BPE_VOCABULARY + merges + characters) / 64))

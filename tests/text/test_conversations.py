@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from hf_tinygpt import InputError
 from hf_tinygpt.text.chat_format import CHAT_TEMPLATE, ChatFormat, fitting_examples
-from hf_tinygpt.text.conversations import Message, read_conversations, split_conversations
+from hf_tinygpt.text.conversations import Message, split_conversations
+from hf_tinygpt.text.sources import read_data
 from hf_tinygpt.text.tokenizer import train_bpe, train_characters
 from support import prose
 
@@ -17,6 +18,10 @@ CHATML = (
     "{% for m in messages %}<|pad|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}<|pad|>assistant\n{% endif %}"
 )
+
+
+def read_conversations(files, texts=None):
+    return read_data(files, texts).conversations
 
 
 @pytest.mark.parametrize(
@@ -56,10 +61,10 @@ def test_every_form_reads_the_same(record, name, layout, encoding, tmp_path):
         ('[{"instruction": "a", "output": "b"}, "text"]', r"record 2 is a str"),
         ('[{"instruction": "a", "output": {"b": 1}}]', r"record 1: output is a dict"),
         ('[{"messages": [{"role": "tool", "content": "a"}]}]', r"the role 'tool'"),
-        ('[{"messages": "hello"}]', r"must be a list of objects"),
+        ('[{"messages": ["hello"]}]', r"must be a list of objects"),
         ('[{"instruction": "a", "output": "\\ud800"}]', r"not valid Unicode"),
         ('[{"instruction": "a", "output": "\\u0000"}]', r"NUL"),
-        ('[{"instruction": "a", "output": " "}]', r"No record has both"),
+        ('[{"instruction": "a", "output": " "}]', r"no text in .*1 without a request or a reply"),
         ("[" * 100_000, r"nested too deeply"),
     ],
     ids=lambda value: value[:30],
@@ -70,8 +75,13 @@ def test_a_broken_record_is_named(content, message, tmp_path):
         read_conversations([tmp_path / "a.json"])
 
 
+def test_a_table_can_hold_conversations(tmp_path):
+    (tmp_path / "a.csv").write_text('Prompt;Completion\n"Add\n\nZoë 2";4\n', encoding="utf-8")
+    assert read_conversations([tmp_path / "a.csv"]) == [EXCHANGE]
+
+
 def test_text_and_conversations_do_not_mix(book, instructions):
-    assert read_conversations([book]) is None
+    assert read_conversations([book]) == []
     with pytest.raises(InputError, match=r"instructions\.json holds conversations, and .*book\.txt does not"):
         read_conversations([instructions, book])
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_tinygpt import InputError
-from hf_tinygpt.text.splitting import split_documents, spread_sample
-from support import prose
+from support import prose, split_documents
 
 
 def test_one_document_gives_up_whole_lines_from_its_middle():
@@ -48,10 +47,6 @@ def test_a_short_document_inside_another_is_no_repeat():
     assert split_documents(["diana", "joanna"], ["ana", "jo"]).repeated_share() == 0
 
 
-def test_a_sample_of_one_document_is_one_document():
-    assert len(spread_sample([prose(100_000)], 10_000)) == 1
-
-
 def test_given_validation_documents_leave_the_training_text():
     assert split_documents(["one", "two"], ["two", "three"]).training == ["one"]
     with pytest.raises(InputError, match="--val holds all"):
@@ -67,9 +62,7 @@ def test_any_documents_split_into_two_sides_and_lose_nothing(lengths):
     assert Counter("".join(split.training + split.validation)) == Counter("".join(documents))
 
 
-@given(st.integers(1, 300), st.integers(1000, 20_000))
-def test_a_sample_has_about_the_size_asked_for_from_all_over(count, limit):
-    documents = [letter * (30_000 // count) for letter in "abc" for _ in range(count)]
-    counts = Counter("".join(spread_sample(documents, limit)))
-    assert limit * 0.85 <= counts.total() <= limit * 1.15
-    assert min(counts[letter] for letter in "abc") >= limit / 8
+def test_of_very_many_documents_only_some_are_remembered_and_still_none_is_on_both_sides():
+    split = split_documents([f"name {number % 40_000}" for number in range(60_000)])
+    assert set(split.validation).isdisjoint(split.training)
+    assert len(split.training) == pytest.approx(57_000, rel=0.005)

@@ -20,8 +20,10 @@ def simulate(budget, step_seconds, max_steps=10**6):
         def elapsed(self):
             return now[0]
 
-    pacer = Pacer(SimulatedClock(0, budget), max_steps, closing_steps=3, closing_seconds=0.01 * budget)
-    pacer.start()
+    pacer = Pacer(
+        SimulatedClock(0, budget), max_steps, closing_steps=3, closing_seconds=0.01 * budget, schedule=Schedule()
+    )
+    pacer.start(0, max_steps)
     rates = []
     while len(rates) < pacer.end:
         rates.append(pacer.schedule(len(rates)))

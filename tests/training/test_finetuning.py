@@ -18,8 +18,7 @@ from transformers import (
 
 import hf_tinygpt
 from hf_tinygpt import InputError, train
-from hf_tinygpt.text.splitting import split_documents
-from support import PRESETS, assert_same_weights, prose, questions, randomize, tiny_model
+from support import PRESETS, assert_same_weights, prose, questions, randomize, split_documents, tiny_model
 
 SHOUTING = prose(20_000, seed=4).replace("the", "THE").replace(".", "; 42ж.")
 

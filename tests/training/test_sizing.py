@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from hf_tinygpt import TinyGPTConfig
 from hf_tinygpt.text.encoding import TokenStream
+from hf_tinygpt.text.store import Text
 from hf_tinygpt.text.tokenizer import train_characters
 from hf_tinygpt.training.options import TrainOptions
 from hf_tinygpt.training.sizing import Compute, choose_vocab_size, make_plan
@@ -52,9 +53,9 @@ def test_any_even_width_gets_heads_that_fit(half):
 
 def test_the_vocabulary_follows_the_text_the_budget_and_the_script():
     latin, chinese = [prose(100_000)], ["".join(map(chr, range(0x4E00, 0x4E00 + 2000))) * 20]
-    assert choose_vocab_size(latin, 10**4, 10**6) < choose_vocab_size(latin, 10**6, 10**6)
-    assert choose_vocab_size(latin, 10**8, 10**5) < choose_vocab_size(latin, 10**8, 10**7)
-    assert choose_vocab_size(chinese, 10**6, 10**6) > choose_vocab_size(latin, 10**6, 10**6) + 1900
+    assert choose_vocab_size(Text.of(latin), 10**4, 10**6) < choose_vocab_size(Text.of(latin), 10**6, 10**6)
+    assert choose_vocab_size(Text.of(latin), 10**8, 10**5) < choose_vocab_size(Text.of(latin), 10**8, 10**7)
+    assert choose_vocab_size(Text.of(chinese), 10**6, 10**6) > choose_vocab_size(Text.of(latin), 10**6, 10**6) + 1900
 
 
 @given(st.integers(20, 500), st.integers(1, 20), st.integers(0, 9))
@@ -63,7 +64,7 @@ def test_each_pass_predicts_every_token_and_the_order_depends_only_on_the_seed(t
     tokenizer = train_characters(["".join(map(chr, range(0x4E00, 0x4E00 + tokens)))])
 
     def windows(order):
-        dataset = WindowDataset(stream, tokenizer, context, 10**6, seed)
+        dataset = WindowDataset(stream, 1, tokenizer, context, 10**6, seed)
         return np.stack([dataset[index] for index in order])
 
     per_pass = -(-tokens // context)

@@ -13,10 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_tinygpt
 from hf_tinygpt import InputError, train
-from hf_tinygpt.publishing.folder import MODEL_FILES
-from hf_tinygpt.text.splitting import split_documents
+from hf_tinygpt.layout import MODEL_FILES
 from hf_tinygpt.training import corpus
-from support import PRESETS, prose, run_python
+from support import PRESETS, prose, run_python, split_documents
 
 QUICK = {"steps": 5, "device": "cpu"}
 
@@ -220,6 +219,8 @@ def test_a_repetitive_text_gets_a_warning_about_its_score(capsys):
         ({"val": "missing.txt"}, r"missing\.txt"),
         ({"config": "missing.json"}, r"missing\.json"),
         ({"demo": True}, r"--demo brings its own text"),
+        ({"batch_size": 60_000, "context": 8000, "steps": 5}, r"needs about .* of memory.*Lower --batch-size"),
+        ({"report_to": "diary"}, r"--report-to diary is unknown.*tensorboard"),
         ({"layers": 200, "width": 8192}, r"parameters; the limit is"),
     ],
     ids=str,
@@ -271,7 +272,13 @@ def test_nothing_is_overwritten_unasked_or_by_a_run_that_fails(book, tmp_path):
     train(book, out=tmp_path, overwrite=True, seed=1, **QUICK)
     assert weights(tmp_path) != first
     assert (tmp_path / "_run" / "metrics.jsonl").read_text() != figures
-    assert {entry.name for entry in (tmp_path / "_run").iterdir()} == {"metrics.jsonl", "run.json"}
+    assert {entry.name for entry in (tmp_path / "_run").iterdir()} == {
+        "metrics.jsonl",
+        "run.json",
+        "excerpts.json",
+        "cache",
+        "lock",
+    }
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
@@ -284,6 +291,42 @@ def test_files_that_no_run_wrote_are_never_replaced(book, tmp_path):
     with pytest.raises(InputError, match="cannot be written"):
         train(book, out=tmp_path / "config.json" / "run", **QUICK)
     assert (tmp_path / "config.json").read_text() == "mine"
+
+
+def test_a_folder_of_short_files_trains_and_says_what_it_skipped(tinygpt, tmp_path):
+    (tmp_path / "deeper").mkdir()
+    for number, line in enumerate(prose(10_000).splitlines()[:200]):
+        (tmp_path / ("deeper" if number % 2 else "") / f"{number}.txt").write_text(line)
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "picture.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    code, _, err = tinygpt("train", tmp_path, "--out", tmp_path / "run", "--steps", 5)
+    assert (code, [part in err for part in ("200 files", "1 empty", "empty.txt", "1 binary", "picture.png")]) == (
+        0,
+        [True] * 5,
+    )
+    assert "already holds this run" in tinygpt("train", tmp_path, "--out", tmp_path / "run", "--steps", 5)[2]
+
+
+def test_the_text_is_tokenized_once(book, tmp_path, monkeypatch):
+    train(book, out=tmp_path, **QUICK)
+    monkeypatch.setattr(corpus.TokenCache, "encode", None)
+    assert train(book, out=tmp_path, overwrite=True, seed=1, **QUICK).metrics["steps"] == 5
+
+
+def test_a_logger_is_one_option_away(book, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result = train(book, out=tmp_path, report_to="tensorboard", **QUICK)
+    events = EventAccumulator(str(next((tmp_path / "_run" / "runs").iterdir()))).Reload()
+    assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5]
+    assert events.Scalars("eval/loss")[-1].value == pytest.approx(result.metrics["loss"], rel=1e-4)
+
+
+def test_names_stop_by_themselves_and_most_are_new(corpora):
+    verdict = train(corpora / "names.txt", separator="line", steps=150, device="cpu").verdict()
+    names = [text for text, _ in verdict.samples]
+    assert sum(2 <= len(name) <= 12 and name.isalpha() for name in names) > 0.95 * len(names)
+    assert 0 < verdict.copied_share < 0.5
 
 
 def test_the_signature_lists_the_options():

@@ -1,0 +1,63 @@
+"""A passage of held-out text, with how surprised the model is by each part of it."""
+
+import math
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..loading import inference
+from ..text.chat_format import ChatFormat
+from ..text.encoding import encode_documents
+from .evidence import Excerpts
+
+PASSAGE_CHARACTERS = 900
+CONVERSATIONS = 4
+
+Piece = tuple[str, float | None]  # text, and its bits; None for text that was given to the model
+
+
+def surprising_passage(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, excerpts: Excerpts, context: int
+) -> list[Piece]:
+    if excerpts.validation_conversations:
+        examples = ChatFormat(tokenizer).examples(excerpts.validation_conversations[:CONVERSATIONS], context)
+        rows = [(example.ids.tolist(), example.is_reply.tolist()) for example in examples if example]
+    else:
+        documents, room = [], PASSAGE_CHARACTERS
+        for document in excerpts.validation[:40]:
+            documents.append(document[:room])
+            if (room := room - len(document)) <= 0:
+                break
+        ids = encode_documents(tokenizer, documents).ids.tolist()
+        rows = [(ids[:-1], [True] * (len(ids) - 1))]
+    return [piece for ids, scored in rows for piece in _pieces(tokenizer, ids, scored, _bits(model, ids, context))]
+
+
+def _bits(model: PreTrainedModel, ids: list[int], context: int) -> list[float]:
+    """Of each token after the first. Windows overlap, so that no token is surprising for want of context."""
+    bits: list[float] = []
+    tokens = torch.tensor(ids, device=model.device)
+    with inference(model):
+        while (done := len(bits)) < len(ids) - 1:
+            start = max(0, done - context // 2)
+            window = tokens[start : start + context + 1]
+            logits = model(input_ids=window[None, :-1], use_cache=False)[0][0].float()
+            nats = torch.nn.functional.cross_entropy(logits, window[1:], reduction="none")
+            bits += (nats[done - start :] / math.log(2)).tolist()
+    return bits
+
+
+def _pieces(tokenizer: PreTrainedTokenizerBase, ids: list[int], scored: list[bool], bits: list[float]) -> list[Piece]:
+    """Tokens that share a character become one piece."""
+    pieces: list[Piece] = []
+    shown, start, special = 0, 1, set(tokenizer.all_special_ids)
+    for end in range(2, len(ids) + 1):
+        # How a token decodes can depend on those before it.
+        before, after = (
+            str(tokenizer.decode(ids[shown:stop], clean_up_tokenization_spaces=False)) for stop in (start, end)
+        )
+        if not after.endswith("\N{REPLACEMENT CHARACTER}") or end - start >= 8:
+            text = "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}\n" if ids[end - 1] in special else after[len(before) :]
+            pieces.append((text, sum(bits[start - 1 : end - 1]) if scored[start] else None))
+            shown, start = start, end
+    return pieces

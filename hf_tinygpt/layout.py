@@ -1,0 +1,35 @@
+"""The names in an output folder: the model and its card at the top, and everything private under `_run`."""
+
+from pathlib import Path
+
+CARD = "README.md"
+CODE_FILES = ("configuration_tinygpt.py", "generation_tinygpt.py", "hub_tinygpt.py", "modeling_tinygpt.py")
+# All that a saved model can consist of, but for its card.
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    *CODE_FILES,
+)
+
+PRIVATE = "_run"
+RECORD = "run.json"
+METRICS = "metrics.jsonl"
+SWITCHES = "switches.json"
+EXCERPTS = "excerpts.json"
+REPORT = "report.html"
+LOCK = "lock"
+CACHE = "cache"
+UNFINISHED = "unfinished"
+
+
+def is_our_output(path: Path) -> bool:
+    """Whether one of our commands wrote this file or folder."""
+    if path.name not in (PRIVATE, CARD, *MODEL_FILES):
+        return False
+    if not any((path.parent / PRIVATE / name).exists() for name in (RECORD, LOCK)):
+        return False
+    return path.name != CARD or b"\n- hf_tinygpt\n" in path.read_bytes()[:500]

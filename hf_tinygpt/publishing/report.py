@@ -1,0 +1,99 @@
+"""A run's report: one HTML file that loads nothing else."""
+
+import base64
+import io
+import itertools
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..errors import InputError
+from ..evaluation.evidence import Evidence
+from ..evaluation.surprise import surprising_passage
+from ..evaluation.verdict import Verdict
+from ..options import flag
+from ..sealed import writing_whole
+from ..terminal import format_size, printable
+
+SIGNATURE = '<meta name="generator" content="hf_tinygpt">'
+CURVE_POINTS = 200
+SURPRISE_LEVELS = (1, 2, 4, 7, 10)  # bits
+SAMPLES_SHOWN, SHORT_SAMPLES_SHOWN = 3, 40
+TRAINING_COLOUR, VALIDATION_COLOUR = "#2563a8", "#c2410c"
+
+
+def write_report(
+    file: Path,
+    name: str,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    evidence: Evidence,
+    verdict: Verdict,
+) -> None:
+    if file.exists() and (file.is_dir() or SIGNATURE.encode() not in file.read_bytes()):
+        raise InputError(f"{file} exists, and is not one of our reports. Choose another name.")
+    record, metrics = evidence.record, evidence.record["metrics"]
+    short = all(len(text) < 60 for text, _ in verdict.samples)
+    # Every value is escaped, and has its control characters spelt out.
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("hf_tinygpt", "publishing"),
+        autoescape=True,
+        finalize=lambda value: printable(str(value)),
+        undefined=jinja2.StrictUndefined,
+    )
+    page = templates.get_template("report.html").render(
+        name=name,
+        record=record,
+        metrics=metrics,
+        verdict=verdict,
+        data_size=format_size(record["data"]["bytes"]),
+        curves=_draw_curves(evidence.rows(), metrics["best_step"]),
+        samples=[(row["step"], row["sample"]) for row in evidence.rows("sample") if "sample" in row],
+        short=short,
+        marked_samples=[
+            _runs(*sample) for sample in verdict.samples[: SHORT_SAMPLES_SHOWN if short else SAMPLES_SHOWN]
+        ],
+        passage=[
+            (text, bits, None if bits is None else int(np.searchsorted(SURPRISE_LEVELS, bits)))
+            for text, bits in surprising_passage(model, tokenizer, evidence.excerpts, metrics["context"])
+        ],
+        levels=SURPRISE_LEVELS,
+        settings={flag(option): value for option, value in record["options"].items()},
+    )
+    with writing_whole(file) as stream:
+        stream.write(page.encode(errors="backslashreplace"))
+
+
+def _runs(text: str, copied: list[bool]) -> list[tuple[str, bool]]:
+    groups = itertools.groupby(zip(text, copied, strict=True), key=lambda pair: pair[1])
+    return [("".join(character for character, _ in group), is_copy) for is_copy, group in groups]
+
+
+def _draw_curves(rows: list[dict[str, Any]], best_step: int) -> str:
+    """As SVG, in base 64."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(5.4, 3.1), layout="constrained")
+    axes = figure.subplots()
+    groups = np.array_split([(row["step"], row["loss"]) for row in rows], min(CURVE_POINTS, len(rows)))
+    steps, losses = np.array([group.mean(axis=0) for group in groups]).T
+    axes.plot(steps, losses, color=TRAINING_COLOUR, linewidth=1.2, label="Training")
+    checks = {row["step"]: row["validation_loss"] for row in rows if "validation_loss" in row}
+    axes.plot(list(checks), list(checks.values()), ".-", color=VALIDATION_COLOUR, label="Held out")
+    if best_step in checks:
+        axes.plot(best_step, checks[best_step], "o", color="black", fillstyle="none", markersize=10, label="Model kept")
+    # The first steps' losses would flatten all the rest.
+    shown = [*losses[len(losses) // 25 :], *checks.values()]
+    margin = 0.08 * (max(shown) - min(shown)) or 0.1
+    axes.set(xlabel="Step", ylabel="Loss, nats per token", ylim=(min(shown) - margin, max(shown) + margin))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e5e5e5")
+    axes.legend(frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
+    return base64.b64encode(picture.getvalue()).decode()

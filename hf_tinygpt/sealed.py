@@ -1,0 +1,37 @@
+"""Files that appear whole or not at all, and whose names end in their content's hash, so that damage shows."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import xxhash
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def writing_whole(file: Path, sealed: bool = False) -> Iterator[IO[bytes]]:
+    """With `sealed`, the file gets the name `file` and then its hash."""
+    partial = file.with_name(file.name + PARTIAL)
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file.with_name(f"{file.name}.{_digest(partial)}") if sealed else file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def is_intact(file: Path) -> bool:
+    return file.suffix == f".{_digest(file)}"
+
+
+def _digest(file: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

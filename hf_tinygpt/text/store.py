@@ -1,0 +1,174 @@
+"""Documents of any total size. Past a few dozen megabytes they lie in a temporary file, not in memory."""
+
+import codecs
+import functools
+import hashlib
+import itertools
+import math
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+import xxhash
+
+END = b"\xff"  # follows each document; never part of UTF-8
+BLOCK_BYTES = 2**20
+IN_MEMORY_BYTES = 2**25
+SAMPLE_PIECE = 20_000
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+Span = tuple[int, int]  # offsets in the stored bytes
+
+
+class Text:
+    """Fill it with `add` and `end_document`, then read it. Blank documents are dropped."""
+
+    def __init__(self, scratch: Path | None = None) -> None:
+        """The file goes in `scratch`, since the system's temporary folder may itself be memory. It has no name."""
+        self.scratch = scratch
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(scratch) if scratch else None)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.count = 0  # of documents
+        self.stored = 0  # bytes, with each END
+        self._open_bytes, self._open_is_blank = 0, True
+
+    @classmethod
+    def of(cls, documents: Iterable[str]) -> Self:
+        """Keeps every document that is not empty."""
+        text = cls()
+        for document in documents:
+            text.add(document)
+            text._open_is_blank = not document
+            text.end_document()
+        return text
+
+    def add(self, piece: str) -> None:
+        self._open_is_blank = self._open_is_blank and (not piece or piece.isspace())
+        self._open_bytes += self._file.write(piece.encode())
+
+    def end_document(self) -> bool:
+        """Returns whether it was kept."""
+        kept = not self._open_is_blank
+        if kept:
+            self.stored += self._open_bytes + self._file.write(END)
+            self.count += 1
+        elif self._open_bytes:
+            self._file.seek(self.stored)
+            self._file.truncate()
+        self._open_bytes, self._open_is_blank = 0, True
+        return kept
+
+    @property
+    def written(self) -> int:
+        """In bytes, with the document that has not ended yet."""
+        return self.stored + self._open_bytes
+
+    @property
+    def size(self) -> int:
+        """In bytes of UTF-8."""
+        return self.stored - self.count
+
+    @functools.cached_property
+    def length(self) -> int:
+        """In characters."""
+        return sum(len(block.translate(None, _CONTINUATION_BYTES)) for block in self._blocks()) - self.count
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        """The boundaries between documents count, and one plain file has its usual hash."""
+        digest = hashlib.sha256()
+        for block in self._blocks((0, self.stored - 1)):
+            digest.update(block)
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def characters(self) -> set[str]:
+        found: set[str] = set()
+        decoder, known_ascii = codecs.getincrementaldecoder("utf-8")(), END
+        for block in self._blocks():
+            found.update(decoder.decode(block.translate(None, known_ascii)))
+            known_ascii = END + "".join(filter(str.isascii, found)).encode()
+        return found
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(length)
+
+    def _blocks(self, span: Span | None = None) -> Iterator[bytes]:
+        start, end = span or (0, self.stored)
+        for offset in range(start, end, BLOCK_BYTES):
+            yield self.read(offset, min(BLOCK_BYTES, end - offset))
+
+    def pieces(self) -> Iterator[tuple[str, bool]]:
+        """Every document in pieces of bounded size, each with whether it is the document's last."""
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        for block in self._blocks():
+            *ended, rest = block.split(END)
+            yield from ((decoder.decode(part), True) for part in ended)
+            yield decoder.decode(rest), False
+
+    def documents(self) -> list[str]:
+        return [document.decode() for document in self.read(0, self.stored).split(END)[:-1]]
+
+    def fingerprints(self) -> Iterator[tuple[int, int, int]]:
+        """Each document's 64-bit hash, offset and size."""
+        digest, start, size = xxhash.xxh3_64(), 0, 0
+        for block in self._blocks():
+            *ended, rest = block.split(END)
+            for part in ended:
+                digest.update(part)
+                size += len(part)
+                yield digest.intdigest(), start, size
+                digest.reset()
+                start, size = start + size + 1, 0
+            digest.update(rest)
+            size += len(rest)
+
+    def only(self, spans: Iterable[Span]) -> "Text":
+        """A text of those spans, joined. Each must begin and end between characters."""
+        text, last = Text(self.scratch), END
+        for block in itertools.chain.from_iterable(self._blocks(span) for span in spans):
+            text.stored += text._file.write(block)
+            text.count += block.count(END)
+            last = block[-1:]
+        if last != END:
+            text.stored += text._file.write(END)
+            text.count += 1
+        return text
+
+    def without(self, spans: Iterable[Span]) -> "Text":
+        edges = iter([0, *itertools.chain.from_iterable(sorted(spans)), self.stored])
+        return self.only(zip(edges, edges, strict=True))
+
+    def boundary(self, offset: int) -> int:
+        """The first place between characters, from `offset` on."""
+        ahead = self.read(offset, 4)
+        return min(self.stored, offset + len(ahead) - len(ahead.lstrip(_CONTINUATION_BYTES)))
+
+    def sample(self, limit: int) -> "Text":
+        """About `limit` characters, taken evenly. Short documents stay whole, and a long one stays one document."""
+        return self if self.length <= limit else self.only(self._spread(limit, SAMPLE_PIECE))
+
+    def passages(self, limit: int, piece: int = SAMPLE_PIECE) -> list[str]:
+        """The same, as separate passages of about `piece` characters at most."""
+        parts = (part for start, end in self._spread(limit, piece) for part in self.read(start, end - start).split(END))
+        return [part.decode() for part in parts if part]
+
+    def _spread(self, limit: int, piece: int) -> Iterator[Span]:
+        whole = self.length <= limit
+        pieces = max(1 if whole else 8, math.ceil(min(limit, self.length) / piece))
+        size = math.ceil(self.stored * min(1, limit / max(1, self.length)) / pieces)
+        end = 0
+        for index in range(pieces):
+            start = end if whole else max(end, self.boundary(index * self.stored // pieces))
+            if start > end and (cut := self.read(start, size).find(END)) >= 0:
+                start += cut + 1
+            end = self.boundary((index + 1) * size if whole else start + size)
+            earliest = max(start, end - size // 2)
+            around, target = self.read(earliest, end - earliest + size // 2), end - earliest
+            if end < self.stored and (cuts := {around.rfind(END, 0, target), around.find(END, target)} - {-1}):
+                end = earliest + min(cuts, key=lambda cut: abs(cut - target)) + 1
+            if start < end:
+                yield start, end

@@ -1,0 +1,76 @@
+"""What a command does with an `--out` that was used before: resume its run, return it, replace it, or refuse."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..options import flag
+from ..publishing.folder import OutputFolder
+from ..terminal import say
+from .checkpoints import Checkpoints, DamagedCheckpoints
+from .options import TrainOptions
+
+# These change where and how a run works, but not what it is asked to make. The files of the last two count by content.
+_INCIDENTAL = ("out", "overwrite", "quiet", "device", "threads", "report_to", "val", "config")
+_CONTENTS = {"data": "the training text", "validation": "--val's text", "switches": "--config's content"}
+
+
+def identify(options: TrainOptions, data: dict[str, Any], switches: dict[str, Any]) -> dict[str, Any]:
+    """Two commands are the same if this is."""
+    settings = {name: value for name, value in options.given().items() if name not in _INCIDENTAL}
+    for name, path in options.local_models().items():
+        settings[name] = f"{Path(os.path.abspath(path)).name} ({_model_digest(Path(path))})"
+    contents = {"data": data["data"]["sha256"], "switches": switches}
+    return settings | contents | {"time": options.seconds, "validation": options.val and data["validation"]["sha256"]}
+
+
+def _model_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for file in [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("tokenizer.json")]):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()[:12]
+
+
+def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = [name for name in earlier | now if earlier.get(name) != now.get(name)]
+    shown = {
+        name: ["not given" if each.get(name) is None else each[name] for each in (earlier, now)] for name in changed
+    }
+    return "; ".join(
+        f"{_CONTENTS[name]} has changed" if name in _CONTENTS else f"{flag(name)} was {was}, and is now {value}"
+        for name, (was, value) in shown.items()
+    )
+
+
+def is_done(folder: OutputFolder, identity: dict[str, Any], overwrite: bool) -> bool:
+    return not overwrite and folder.has_finished_model() and folder.record().get("identity") == identity
+
+
+def checkpoint_to_resume(folder: OutputFolder, identity: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:
+    """None if the run is free to start from its beginning."""
+    try:
+        checkpoint = Checkpoints(folder.unfinished).latest()
+    except DamagedCheckpoints:
+        if not overwrite:
+            raise
+        say("Warning: the earlier run's checkpoints are damaged, so this run starts from its beginning.")
+        return None
+    # `--overwrite` asks for a new start, unless the command that was interrupted had it too.
+    if checkpoint and checkpoint["identity"] == identity and checkpoint["overwrite"] >= overwrite:
+        return checkpoint
+    if overwrite or not (checkpoint or folder.has_model()):
+        return None
+
+    holds = "an interrupted run" if checkpoint or not folder.has_finished_model() else "a model"
+    earlier = (checkpoint or folder.record()).get("identity")
+    if earlier == identity:
+        why = ", whose checkpoints are gone"
+    else:
+        why = f" from another command: {_changes(earlier, identity)}" if earlier else ""
+    undo = "Undo that to continue it, choose" if checkpoint else "Choose"
+    raise InputError(
+        f"--out {folder.path} already holds {holds}{why}. {undo} another folder, or add --overwrite to replace it."
+    )
