@@ -3,7 +3,11 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 OLDEST_TRANSFORMERS := 5.24.0
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 NOT_CORE := ecosystem/test_libraries.py test_install.py test_scripts.py
+
+# Two test processes with a thread each are faster than one with two.
+test test-oldest: export OMP_NUM_THREADS := 1
 
 .PHONY: demo test test-oldest conformance lint
 
@@ -12,12 +16,12 @@ demo: $(VENV)/installed
 
 # ARGS=--everything adds the tests that need a network.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The core is all but the tests of other libraries and of packaging.
 test-oldest: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS)
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest $(NOT_CORE:%=--ignore=tests/%) $(ARGS)
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) $(NOT_CORE:%=--ignore=tests/%) $(ARGS)
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python scripts/conformance.py $(ARGS)

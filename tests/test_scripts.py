@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import benchmark_generation
+import benchmark_large_corpora
 import benchmark_trainer_step
 import benchmark_training
 import finetune_with_trainer
@@ -62,3 +63,9 @@ def test_the_examples_fine_tune_publish_and_load(hub, trained, tmp_path, monkeyp
         script.main()
     assert hub.repos["you/cat"].private
     assert capsys.readouterr().out.startswith("The key key.")
+
+
+def test_the_large_corpus_benchmark_reports_time_and_memory(book, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmark", str(book), "--megabytes", "0.05", "--shapes", "one-line"])
+    benchmark_large_corpora.main()
+    assert 0.1 < float(capsys.readouterr().out.splitlines()[2].split("|")[4]) < 2

@@ -10,7 +10,7 @@ from ..text.chat_format import ChatFormat
 from ..text.encoding import encode_documents
 from .evidence import Excerpts
 
-PASSAGE_CHARACTERS = 900
+PASSAGE_BYTES, PASSAGE_DOCUMENTS = 900, 15
 CONVERSATIONS = 4
 
 Piece = tuple[str, float | None]  # text, and its bits; None for text that was given to the model
@@ -23,10 +23,10 @@ def surprising_passage(
         examples = ChatFormat(tokenizer).examples(excerpts.validation_conversations[:CONVERSATIONS], context)
         rows = [(example.ids.tolist(), example.is_reply.tolist()) for example in examples if example]
     else:
-        documents, room = [], PASSAGE_CHARACTERS
-        for document in excerpts.validation[:40]:
-            documents.append(document[:room])
-            if (room := room - len(document)) <= 0:
+        documents, room = [], PASSAGE_BYTES
+        for document in excerpts.validation[:PASSAGE_DOCUMENTS]:
+            documents.append(document.encode()[:room].decode(errors="ignore"))
+            if (room := room - len(document.encode())) <= 0:
                 break
         ids = encode_documents(tokenizer, documents).ids.tolist()
         rows = [(ids[:-1], [True] * (len(ids) - 1))]

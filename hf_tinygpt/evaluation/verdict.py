@@ -25,7 +25,7 @@ from .scoring import Score
 # A model does better on its training text than on held-out text by this share; judged on the test corpora.
 SLIGHT_GAP, WIDE_GAP = 0.08, 0.25
 RISE = 1.03  # of the validation loss after its lowest
-MANY_PASSES = 20
+FEW_PASSES, FEW_PASSES_FROM_A_BASE, MANY_PASSES = 5, 2, 20
 MUCH_COPYING = 0.25  # above what the held-out text shares with the training text
 LARGE_PARAMETERS = 20_000_000  # such a model gets a quarter of the work
 SAMPLES, SAMPLE_TOKENS, TRAINING_CHARACTERS = 16, 128, 24_000
@@ -134,7 +134,8 @@ def _fit(evidence: Evidence, on_training: float) -> tuple[str, str]:
         return "under-trained", (
             f"Under-trained for the held-out text, which is unlike the rest: {figures}. Give more text of that kind."
         )
-    if passes < 2 or (gap < SLIGHT_GAP and passes < MANY_PASSES):
+    few = FEW_PASSES_FROM_A_BASE if "base_loss" in metrics else FEW_PASSES
+    if passes < few or (gap < SLIGHT_GAP and passes < MANY_PASSES and "base_loss" not in metrics):
         return "under-trained", f"Under-trained: {figures}. It was still learning, so give it more --time or --steps."
     return "well-fitted", f"Well fitted: {figures}. More time would gain a little, and more text more."
 

@@ -19,7 +19,7 @@ from ..sealed import writing_whole
 from ..terminal import format_size, printable
 
 SIGNATURE = '<meta name="generator" content="hf_tinygpt">'
-CURVE_POINTS = 200
+CURVE_POINTS = 60
 SURPRISE_LEVELS = (1, 2, 4, 7, 10)  # bits
 SAMPLES_SHOWN, SHORT_SAMPLES_SHOWN = 3, 40
 TRAINING_COLOUR, VALIDATION_COLOUR = "#2563a8", "#c2410c"

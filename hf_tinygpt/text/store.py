@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import math
+import random
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ import xxhash
 END = b"\xff"  # follows each document; never part of UTF-8
 BLOCK_BYTES = 2**20
 IN_MEMORY_BYTES = 2**25
+SHUFFLED_BYTES = 2**24
 SAMPLE_PIECE = 20_000
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -141,6 +143,17 @@ class Text:
     def without(self, spans: Iterable[Span]) -> "Text":
         edges = iter([0, *itertools.chain.from_iterable(sorted(spans)), self.stored])
         return self.only(zip(edges, edges, strict=True))
+
+    def shuffled(self) -> "Text":
+        """The same documents, in a fixed random order within each stretch of some megabytes."""
+        text, shuffler = Text(self.scratch), random.Random(0)
+        for offset in range(0, self.stored, SHUFFLED_BYTES):
+            parts = self.read(offset, SHUFFLED_BYTES).split(END)
+            whole = slice(offset > 0, -1)  # the others run on into the next stretch, or from the last
+            parts[whole] = shuffler.sample(parts[whole], k=len(parts[whole]))
+            text._file.write(END.join(parts))
+        text.stored, text.count = self.stored, self.count
+        return text
 
     def boundary(self, offset: int) -> int:
         """The first place between characters, from `offset` on."""

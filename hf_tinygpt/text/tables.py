@@ -98,9 +98,13 @@ def _layout(file: Path, lines: list[str], wanted: set[str], ended: bool) -> Layo
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t"}
         if delimiter == "\t" and not _quotes_pair_up(lines, dialect, ended):
             dialect["quoting"] = csv.QUOTE_NONE  # most programs write TSV with no quoting
-        if rows := [cells for cells in csv.reader(lines, **dialect) if _width(cells)]:
+        if any(map(_width, rows := list(csv.reader(lines, **dialect)))):
             layouts.append(_find_header(rows, dialect, wanted))
     best = max(layouts, key=lambda layout: layout.evidence)
+    exact = best.dialect | {"skipinitialspace": False}
+    names = [cells for cells in csv.reader(lines, **exact) if _width(cells)][best.header_row]
+    if not all(name.startswith(" ") for name in names[1:] or [""]):  # otherwise the spaces belong to the delimiter
+        best = best._replace(dialect=exact)
     if len(best.header) == 1 and not any(line.rstrip("\n").endswith(best.dialect["delimiter"]) for line in lines[:1]):
         return best._replace(dialect=best.dialect | {"delimiter": NO_DELIMITER})
     return best
@@ -114,10 +118,21 @@ def _quotes_pair_up(lines: Iterable[str], dialect: dict[str, Any], ended: bool) 
     return True
 
 
+def _title_rows(rows: list[list[str]]) -> int:
+    """Above a single column, only this tells a title: it is a comment, or a phrase that an empty row sets apart."""
+    rows = list(itertools.dropwhile(lambda cells: not _width(cells), rows))
+    above = len(list(itertools.takewhile(_width, rows)))
+    below = next(filter(_width, rows[above:]), None)
+    is_title = below and above < MAX_TITLE_ROWS and " " in rows[0][0].strip() and " " not in below[0].strip()
+    comments = len(list(itertools.takewhile(lambda cells: cells[0].startswith("#"), filter(_width, rows))))
+    return above if is_title else comments if comments < min(MAX_TITLE_ROWS, sum(map(bool, map(_width, rows)))) else 0
+
+
 def _find_header(rows: list[list[str]], dialect: dict[str, Any], wanted: set[str]) -> Layout:
     """The first row with a wanted name; or else the first as wide as the table, which a title above it is not."""
+    title_rows, rows = _title_rows(rows), [cells for cells in rows if _width(cells)]
     [(cells_in_most, _)] = Counter(map(len, rows[1:] or rows)).most_common(1)
-    candidates = list(enumerate(rows[:MAX_TITLE_ROWS]))
+    candidates = list(enumerate(rows[:MAX_TITLE_ROWS]))[title_rows if cells_in_most == 1 else 0 :]
     widest = max(map(_width, rows[: 2 * MAX_TITLE_ROWS]))
     wide = [
         index

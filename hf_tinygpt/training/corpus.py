@@ -14,7 +14,7 @@ from ..sampling import sample_documents
 from ..terminal import format_size, say
 from ..text.cache import TokenCache
 from ..text.encoding import TokenStream, check_lossless, encode_documents
-from ..text.splitting import Split
+from ..text.splitting import MANY_DOCUMENTS, Split
 from ..text.tokenizer import borrow_tokenizer, train_bpe, train_characters
 from .budget import Clock
 from .options import TrainOptions
@@ -22,6 +22,7 @@ from .sizing import Compute, Plan, choose_vocab_size, expected_bytes
 from .windows import WindowDataset, collate_windows
 
 CHECKED_CHARACTERS = 30_000  # of the validation text, for the checks during the run
+SHUFFLED_DOCUMENT = 2000  # bytes on average; a window seldom holds two longer ones
 SHORT_DOCUMENT, SHORT_SAMPLES = 40, 8  # one name says little
 SAMPLE_CHARACTERS_PER_TOKEN = 300  # BPE learns from this much text for each token of its vocabulary
 PREPARATION_SHARE = 0.25  # of the time left; tokenizing is so much faster than training that this is never short
@@ -101,7 +102,10 @@ def prepare_corpus(
 ) -> Corpus:
     """`scorable` is the most bytes of validation text that there is time for."""
     max_characters, cache = options.max_characters, TokenCache(cache_folder, tokenizer)
-    training = split.training.sample(max_characters) if max_characters else split.training
+    everything = split.training
+    if everything.count >= MANY_DOCUMENTS and everything.size < SHUFFLED_DOCUMENT * everything.count:
+        everything = everything.shuffled()  # in a sorted list, the model would learn to guess from the line before
+    training = everything.sample(max_characters) if max_characters else everything
 
     def encode_sample(limit: int) -> int:
         sample = training.sample(limit)
@@ -110,7 +114,7 @@ def prepare_corpus(
 
     stream = cache.find(training)
     if stream is None and (affordable := affordable_characters(training.length, encode_sample, clock)):
-        training, max_characters = split.training.sample(affordable), affordable
+        training, max_characters = everything.sample(affordable), affordable
     validation = split.validation
     if scorable:
         validation = validation.sample(scorable * validation.length // validation.size)

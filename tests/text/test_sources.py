@@ -61,6 +61,9 @@ FORMS = {
     "pandas.csv": (table([["", "story"], *ROWS[1:]]), STORIES),
     "one-column.csv": (table([["story"], *zip(STORIES, strict=True)]), STORIES),
     "unquoted.csv": ("text\nOne, two\nThree, four\n", ["One, two", "Three, four"]),
+    "titled-column.csv": ("Names of 2026\nBy me\n\nname\nanna\nbob\n", ["anna", "bob"]),
+    "indented.csv": ("id,text\n1,  indented\n2,not\n", ["  indented", "not"]),
+    "spaced.csv": ('id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
     "a.tsv": (table(ROWS, delimiter="\t"), STORIES),
     "unquoted.tsv": ('id\tstory\n1\t"Hello," she said\n2\t"Bye\n', ['"Hello," she said', '"Bye']),
 }

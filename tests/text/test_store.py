@@ -32,6 +32,8 @@ def test_a_text_gives_back_its_documents_however_it_is_cut(documents, block, lim
         assert "".join(text.passages(len(joined), piece=7)) == joined
         assert Counter("".join(text.sample(limit).documents())) <= Counter(joined)
         assert all(text.sample(limit).documents())
+        patch.setattr(store, "SHUFFLED_BYTES", 3 * block)
+        assert sorted(text.shuffled().documents()) == sorted(documents)
 
 
 def test_a_sample_of_one_document_is_one_document_and_short_ones_stay_whole():

@@ -61,7 +61,7 @@ def test_every_step_is_in_the_metrics_file(trained):
 def test_neither_the_tokenizer_nor_the_model_sees_the_validation_text(tokenizer):
     text = prose(20_000)
     [held_out] = split_documents([text]).validation
-    changed = text.replace(held_out, held_out.replace("e", "ж"))
+    changed = text.replace(held_out, held_out.replace("e", "#"))
     first, second = (train(texts=[each], tokenizer=tokenizer, **QUICK) for each in (text, changed))
     assert first.tokenizer.get_vocab() == second.tokenizer.get_vocab()
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
@@ -327,6 +327,8 @@ def test_names_stop_by_themselves_and_most_are_new(corpora):
     names = [text for text, _ in verdict.samples]
     assert sum(2 <= len(name) <= 12 and name.isalpha() for name in names) > 0.95 * len(names)
     assert 0 < verdict.copied_share < 0.5
+    # The file is sorted, which must not make its training part easier than the rest.
+    assert verdict.training_bits_per_byte == pytest.approx(verdict.score.bits_per_byte, rel=0.05)
 
 
 def test_the_signature_lists_the_options():
