@@ -1,0 +1,93 @@
+"""What the tensors alone say about a model. Each one is given a role or explained, or the model is refused."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+from ..errors import InputError
+from .blocks import Block, Stack, check_alike, join_heads, possible_stacks, unused_template
+from .constants import Constants, find_constants
+from .contents import Contents
+from .parts import Part, find_parts, find_width, is_named_bias, listed, parent, unsupported
+from .roles import Norms, Ranked, Tables, Wiring, rank_norms, rank_tables, rank_wirings
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    width: int
+    blocks: list[Block]
+    outer_norms: dict[str, Part]
+    listed_heads: int | None
+    wirings: Ranked[Wiring]
+    norms: Ranked[Norms]
+    tables: Ranked[Tables]
+    constants: Constants
+    unused: list[Part]
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.tables.options[0].embedding.weight)
+
+    @property
+    def block_parameters(self) -> int:
+        return sum(part.weight.numel() for block in self.blocks for part in block.values())
+
+    def vocabularies(self) -> list[int]:
+        """More than one where only names tell the embedding from the position table."""
+        return list(dict.fromkeys(len(tables.embedding.weight) for tables in self.tables.options))
+
+    def with_vocabulary(self, rows: int) -> Self:
+        options = [tables for tables in self.tables.options if len(tables.embedding.weight) == rows]
+        return dataclasses.replace(self, tables=Ranked(options, self.tables.named))
+
+    def norm(self, name: str, layer: int = 0) -> Part | None:
+        return self.blocks[layer].get(name) or self.outer_norms.get(name)
+
+
+def find_anatomy(contents: Contents) -> Anatomy:
+    width = find_width(contents.tensors)
+    constants = find_constants(contents, width)
+    parts = find_parts({name: t for name, t in contents.tensors.items() if name not in constants.names}, width)
+    refusals = []
+    for stack in possible_stacks(parts, width):
+        try:
+            return _read_stack(stack, width, constants)
+        except InputError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]  # the likeliest division has the most telling fault
+
+
+def _read_stack(stack: Stack, width: int, constants: Constants) -> Anatomy:
+    check_alike(stack.blocks)
+    blocks, head_counts = zip(*(join_heads(block, width) for block in stack.blocks), strict=True)
+    wirings = rank_wirings(blocks[0], width)
+    for part in blocks[0].values():
+        if not part.is_matrix and len(part.weight) != width:
+            raise unsupported(f"{part} is neither a bias nor a norm over the model's width of {width}.")
+
+    unused = unused_template(stack)
+    outside = [part for part in stack.outside if part not in unused]
+    matrices = [part for part in outside if part.is_matrix]
+    vectors = [part for part in outside if not part.is_matrix]
+    biases = [part for part in vectors if len(part.weight) != width or is_named_bias(part)]
+    norms = [part for part in vectors if part not in biases]
+    if orphans := [
+        part
+        for part in biases
+        if len(part.weight) not in {max(m.weight.shape) for m in matrices} | {len(m.weight) for m in matrices}
+    ]:
+        raise InputError(f"{orphans[0]} belongs to no weight: {parent(orphans[0].name)}.weight may be missing.")
+    sinusoids = [Part(name, table) for name, table in constants.sinusoids.items()]
+    if any(not table.weight.equal(sinusoids[0].weight) for table in sinusoids):
+        raise unsupported(f"There are several different position tables: {listed(sinusoids)}.")
+    return Anatomy(
+        width=width,
+        blocks=list(blocks),
+        outer_norms={part.name: part for part in norms},
+        listed_heads=head_counts[0],
+        wirings=wirings,
+        norms=rank_norms(blocks[0], norms),
+        tables=rank_tables(matrices, biases, sinusoids[0] if sinusoids else None, width),
+        constants=constants,
+        unused=unused,
+    )

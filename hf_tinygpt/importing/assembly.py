@@ -1,0 +1,195 @@
+"""Build our model from a checkpoint's tensors, as one choice of switches reads them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..model.configuration_tinygpt import TinyGPTConfig
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from .anatomy import Anatomy
+from .blocks import Block
+from .choice import Choice
+from .positions import NONE, ROTARY, SINUSOIDS, sinusoid_table, to_our_rotary_layout
+
+Weights = dict[str, Tensor | None]  # None where the source has nothing
+
+
+def assemble(
+    anatomy: Anatomy, choice: Choice, context: int, tokens: Tensor | None = None, **fields: Any
+) -> TinyGPTForCausalLM:
+    """A model that shares the source's memory wherever it can. With `tokens`, its vocabulary is only those ids.
+
+    A parameter that our model has and the source lacks, such as one of a pair of biases, is neutral and frozen.
+    """
+    weights = _outer_weights(anatomy, choice, context, slice(None) if tokens is None else tokens)
+    for layer, block in enumerate(anatomy.blocks):
+        parts = _attention(anatomy, block, choice) | _mlp(block, choice)
+        for ours, theirs in {"attention_norm": choice.norms.attention, "mlp_norm": choice.norms.mlp}.items():
+            parts |= _norm(ours, anatomy, choice, theirs, layer)
+        weights |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
+
+    vocabulary = len(choice.tables.embedding.weight if tokens is None else tokens)
+    with torch.device("meta"):
+        model = TinyGPTForCausalLM(_config(anatomy, choice, weights, vocabulary, context, fields))
+    for name, empty in model.state_dict(keep_vars=True).items():
+        path, _, leaf = name.rpartition(".")
+        given = weights[name]
+        tensor = _neutral(empty.shape, leaf) if given is None else given
+        if isinstance(empty, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=given is not None)
+        setattr(model.get_submodule(path), leaf, tensor)
+    if choice.tables.head is None:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    if (rotary := model.model.rotary_emb) is not None:
+        rotary.weight = rotary.initial_table()
+    return model.eval()
+
+
+def take_ownership(model: TinyGPTForCausalLM) -> None:
+    """Give each tensor memory of its own, apart from the source's and from the other layers'."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+
+
+def _neutral(shape: torch.Size, leaf: str) -> Tensor:
+    return torch.zeros(shape) if leaf == "bias" else torch.ones(shape) if len(shape) == 1 else torch.eye(shape[0])
+
+
+def _config(
+    anatomy: Anatomy, choice: Choice, weights: Weights, vocabulary: int, context: int, fields: dict[str, Any]
+) -> TinyGPTConfig:
+    def has(*endings: str) -> bool:
+        return any(tensor is not None and name.endswith(endings) for name, tensor in weights.items())
+
+    table = choice.tables.positions
+    learned = table is not None and table.name not in anatomy.constants.sinusoids
+    shrink = _variance_ratio(choice)
+    return TinyGPTConfig(
+        vocab_size=vocabulary,
+        hidden_size=anatomy.width,
+        num_hidden_layers=len(anatomy.blocks),
+        num_attention_heads=choice.heads,
+        num_key_value_heads=choice.kv_heads,
+        head_dim=choice.head_size,
+        intermediate_size=choice.wiring.mlp_size,
+        max_position_embeddings=context,
+        norm_type=choice.norm_type.partition("-")[0],
+        norm_placement=choice.norm_placement,
+        embedding_norm=choice.norms.embedding is not None,
+        final_norm=choice.norms.final is not None,
+        rms_norm_eps=choice.norm_eps * shrink,
+        final_norm_eps=(choice.final_norm_eps or choice.norm_eps) * shrink,
+        position_embedding_type="rotary" if choice.positions in ROTARY else "learned" if learned else "sinusoidal",
+        rope_parameters={"rope_type": "default", "rope_theta": choice.theta if choice.positions in ROTARY else 1e4},
+        embedding_scale=choice.embedding_scale,
+        attention_scale=choice.scale,
+        hidden_act=choice.activation,
+        gated_mlp=choice.wiring.gated,
+        attention_bias=has("qkv_proj.bias"),
+        attention_out_bias=has("o_proj.bias"),
+        mlp_bias=has("gate_proj.bias", "up_proj.bias", "down_proj.bias"),
+        norm_bias=has("norm.bias"),
+        lm_head_bias=has("lm_head.bias"),
+        tie_word_embeddings=choice.tables.head is None,
+        initializer_range=0.02,
+        scale_residual_init=False,
+        **fields,
+    )
+
+
+def _outer_weights(anatomy: Anatomy, choice: Choice, context: int, tokens: Tensor | slice) -> Weights:
+    tables = choice.tables
+    weights: Weights = {
+        "model.embed_tokens.weight": tables.embedding.weight[tokens],
+        "lm_head.weight": (tables.head or tables.embedding).weight[tokens],
+        "lm_head.bias": None if tables.head_bias is None else tables.head_bias[tokens],
+    }
+    if tables.positions is not None:
+        weights["model.embed_positions.weight"] = tables.positions.weight[:context]
+    elif choice.positions in SINUSOIDS:
+        weights["model.embed_positions.weight"] = sinusoid_table(choice.positions, context, anatomy.width, choice.theta)
+    elif choice.positions == NONE:
+        weights["model.embed_positions.weight"] = torch.zeros(context, anatomy.width)
+    for ours, theirs in {"model.embedding_norm": choice.norms.embedding, "model.norm": choice.norms.final}.items():
+        if theirs is not None:
+            weights |= _norm(ours, anatomy, choice, theirs)
+    return weights
+
+
+def _variance_ratio(choice: Choice) -> float:
+    """Our variance over the source's. Scaling the gain and epsilon by it turns one norm into the other exactly."""
+    return (choice.width - 1) / choice.width if choice.norm_type == "layer-unbiased" else 1.0
+
+
+def _norm(ours: str, anatomy: Anatomy, choice: Choice, theirs: str, layer: int = 0) -> Weights:
+    part, ratio = anatomy.norm(theirs, layer), _variance_ratio(choice)
+    if part is None:
+        return {f"{ours}.weight": None if ratio == 1 else torch.full([choice.width], ratio**0.5), f"{ours}.bias": None}
+    gain = part.weight + 1 if choice.norm_type == "rms-plus-one" else part.weight * ratio**0.5
+    return {f"{ours}.weight": gain, f"{ours}.bias": part.bias}
+
+
+def _linear(block: Block, slot: str, choice: Choice) -> tuple[Tensor, Tensor | None]:
+    part = block[slot]
+    return part.weight.T if choice.wiring.transposed else part.weight, part.bias
+
+
+def _attention(anatomy: Anatomy, block: Block, choice: Choice) -> Weights:
+    wiring = choice.wiring
+    layers = [_linear(block, slot, choice) for slot in wiring.qkv]
+    matrices = [weight for weight, _ in layers]
+    biases = [torch.zeros(len(weight)) if bias is None else bias for weight, bias in layers]
+    letters = choice.letters(anatomy)
+    out, out_bias = _linear(block, wiring.out, choice) if wiring.out else (None, None)
+    if _is_cyclic(choice):
+        out = _neighbours_share((torch.eye(choice.width) if out is None else out).T, choice).T
+    return {
+        "self_attn.qkv_proj.weight": _fuse(matrices, letters, choice),
+        "self_attn.qkv_proj.bias": _fuse(biases, letters, choice) if any(b is not None for _, b in layers) else None,
+        "self_attn.o_proj.weight": out,
+        "self_attn.o_proj.bias": out_bias,
+    }
+
+
+def _fuse(tensors: list[Tensor], letters: list[str], choice: Choice) -> Tensor:
+    """Queries, keys and values in that order, each whole."""
+    if (
+        letters == ["qkv"]
+        and choice.qkv_layout == "blocks"
+        and choice.positions not in ROTARY
+        and not _is_cyclic(choice)
+    ):
+        return tensors[0]  # a search would otherwise spend most of its time copying this
+    groups = choice.kv_heads if choice.qkv_layout == "interleaved" else 1
+    rows = {}
+    for tensor, held in zip(tensors, letters, strict=True):
+        sizes = [(choice.wiring.query_size if letter == "q" else choice.wiring.key_size) // groups for letter in held]
+        pieces = tensor.unflatten(0, (groups, -1)).split_with_sizes(sizes, dim=1)
+        rows |= {letter: piece.flatten(0, 1) for letter, piece in zip(held, pieces, strict=True)}
+    if _is_cyclic(choice):
+        rows["q"] = _neighbours_share(rows["q"], choice)
+    queries, keys = (to_our_rotary_layout(rows[letter], choice.positions, choice.head_size) for letter in "qk")
+    return torch.cat([queries, keys, rows["v"]])
+
+
+def _is_cyclic(choice: Choice) -> bool:
+    return choice.kv_sharing == "cyclic" and 1 < choice.kv_heads < choice.heads
+
+
+def _neighbours_share(rows: Tensor, choice: Choice) -> Tensor:
+    """Move together the query heads that `repeat`, unlike `repeat_interleave`, gives the same keys."""
+    return rows.unflatten(0, (-1, choice.kv_heads, choice.head_size)).transpose(0, 1).flatten(0, 2)
+
+
+def _mlp(block: Block, choice: Choice) -> Weights:
+    wiring = choice.wiring
+    inputs = [_linear(block, slot, choice) for slot in wiring.up]
+    if wiring.gated and len(inputs) == 1:
+        weight, bias = inputs[0]
+        inputs = list(zip(weight.chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True))
+    names = ["gate", "up"][:: 1 if choice.gate_order == "gate-first" else -1] if wiring.gated else ["up"]
+    weights: Weights = {}
+    for name, (weight, bias) in zip([*names, "down"], [*inputs, _linear(block, wiring.down, choice)], strict=True):
+        weights |= {f"mlp.{name}_proj.weight": weight, f"mlp.{name}_proj.bias": bias}
+    return weights

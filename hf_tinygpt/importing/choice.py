@@ -1,0 +1,104 @@
+"""One value for each switch: a complete reading of a checkpoint."""
+
+import dataclasses
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from .anatomy import Anatomy
+from .positions import ROTARY, SINUSOIDS, TABLE
+from .roles import Norms, Tables, Wiring, letters_of_matrices
+
+ATTENTION_SCALES = {  # from the head size and the width
+    "head": lambda head_size, width: head_size**-0.5,
+    "width": lambda head_size, width: width**-0.5,
+    "none": lambda head_size, width: 1.0,
+    "inverse-head": lambda head_size, width: 1 / head_size,
+    "times-head": lambda head_size, width: head_size**0.5,
+}
+NORM_TYPES = ("layer", "rms", "layer-unbiased", "rms-plus-one")
+
+
+@dataclass(frozen=True)
+class Choice:
+    tables: Tables
+    norms: Norms
+    wiring: Wiring
+    heads: int
+    qkv_order: str
+    qkv_layout: str
+    kv_sharing: str
+    gate_order: str
+    activation: str
+    norm_placement: str
+    norm_type: str
+    norm_eps: float
+    final_norm_eps: float | None  # None follows norm_eps
+    embedding_scale: float
+    positions: str
+    theta: float
+    attention_scale: str | float
+
+    def but(self, **changes: Any) -> "Choice":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def head_size(self) -> int:
+        return self.wiring.query_size // self.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.wiring.key_size // self.head_size
+
+    @property
+    def width(self) -> int:
+        return self.tables.embedding.weight.shape[1]
+
+    @property
+    def scale(self) -> float:
+        given = self.attention_scale
+        return ATTENTION_SCALES[given](self.head_size, self.width) if isinstance(given, str) else given
+
+    def letters(self, anatomy: Anatomy) -> list[str]:
+        rows = [anatomy.blocks[0][slot].weight.shape[self.wiring.transposed] for slot in self.wiring.qkv]
+        return letters_of_matrices(self.wiring, rows, self.qkv_order)
+
+    def is_possible(self, anatomy: Anatomy) -> bool:
+        return (
+            self.wiring.query_size % self.heads == 0
+            and self.wiring.key_size % self.head_size == 0
+            and (self.positions == TABLE) == (self.tables.positions is not None)
+            and not (self.positions in ROTARY and self.head_size % 2)
+            and bool(self.letters(anatomy))
+        )
+
+    def in_effect(self) -> dict[str, Any]:
+        """The switches that change this model, as plain values. Two choices are the same model if these are equal."""
+        idle = {
+            "qkv_layout": len(self.wiring.qkv) == 3 or self.kv_heads == 1,
+            "kv_sharing": self.kv_heads in (1, self.heads),
+            "gate_order": not self.wiring.gated,
+            "final_norm_eps": self.norms.final is None or self.final_norm_eps in (None, self.norm_eps),
+            "theta": self.positions not in (*ROTARY, *SINUSOIDS),
+        }
+        values = vars(self) | {"attention_scale": self.scale}
+        return {name: value for name, value in values.items() if not idle.get(name)}
+
+    def identity(self) -> Hashable:
+        return tuple(self.in_effect().items())
+
+    def first_token_identity(self) -> Hashable:
+        """The first token attends only to itself, so it is blind to queries, keys, their scale and their rotation."""
+        values = self.in_effect()
+        for name in ("attention_scale", "theta"):
+            values.pop(name, None)
+        before_values = self.qkv_order.partition("v")[0]
+        values["qkv_order"] = ("q" in before_values) * self.wiring.query_size + (
+            "k" in before_values
+        ) * self.wiring.key_size
+        if values.get("qkv_layout", "blocks") == "blocks":
+            values.pop("qkv_layout", None)
+            if self.wiring.query_size == self.wiring.key_size:
+                del values["heads"]
+        values["positions"] = SINUSOIDS[self.positions][0] if self.positions in SINUSOIDS else None
+        return tuple(values.items())

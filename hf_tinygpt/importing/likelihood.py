@@ -1,0 +1,231 @@
+"""Settle the switches by the loss on the user's text, where there are no logits to match."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..options import flag
+from .anatomy import Anatomy
+from .assembly import assemble
+from .choice import Choice
+from .search import Axis, Search, clamp
+from .switches import ROLES, SLIGHT, Switch, Switches, describe, first_choice, show
+
+AXES: list[Axis] = [
+    ("norm_placement",),
+    ("heads",),
+    ("attention_scale",),
+    ("activation",),
+    ("embedding_scale",),
+    ("tables", "positions"),
+    ("positions", "heads"),
+    ("qkv_order",),
+    ("qkv_layout", "heads"),
+    ("norms",),
+    ("gate_order",),
+    ("kv_sharing",),
+    ("norm_type",),
+    ("wiring", "qkv_order"),
+]
+# Loss cannot tell near twins apart, and each rare option is one more that could win by luck.
+COMMON_OPTIONS = {
+    "activation": ("gelu", "relu", "silu", "relu2"),
+    "norm_type": ("layer", "rms", "rms-plus-one"),
+    "attention_scale": ("head", "width", "none"),
+    "theta": (1e4, 1e3, 1e5, 1e6, 100.0),
+}
+WIRINGS_COMPARED = 6
+WINDOW = 64
+SHORT_WINDOW = 32  # where the context is not known
+LONGEST_GUESSED_CONTEXT = 256
+MIN_TOKENS = 500
+ROUND_WORK, ROUND_TOKENS = 1.4e9, (64, 512)  # parameters x tokens of a first look; a close call gets more
+MOST_WORK, MOST_TOKENS = 6e10, (1024, 32768)
+SEARCH_WORK, TRIALS = 1e11, (40, 600)  # parameters x tokens x trials
+SIGNIFICANT = 3.5  # standard errors; a search makes some fifty comparisons
+MATERIAL = 0.05  # root mean square change of a token's loss, in nats: a divergence of about 0.001 nats
+LEARNED = 0.9  # the most that a working model's loss can be, as a share of the unigram loss
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How much higher a rival's loss is, token by token."""
+
+    mean: float
+    spread: float
+    tokens: int
+
+    @property
+    def is_significant(self) -> bool:
+        return abs(self.mean) * math.sqrt(self.tokens) > SIGNIFICANT * self.spread
+
+    @property
+    def is_material(self) -> bool:
+        return math.hypot(self.mean, self.spread) > MATERIAL
+
+
+def _gap(rival: Tensor, ours: Tensor) -> Gap:
+    differences = (rival - ours).nan_to_num(nan=100.0)
+    return Gap(float(differences.mean()), float(differences.std()), differences.numel())
+
+
+def unigram_loss(ids: Tensor) -> float:
+    return float(torch.special.entr(ids.bincount() / len(ids)).sum())
+
+
+def sample_windows(ids: Tensor, length: int, tokens: int) -> Tensor:
+    """Rows of `length` + 1 ids that share no target, from all over the text."""
+    rows = ids.unfold(0, length + 1, length)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[: max(1, tokens // length)]]
+
+
+def token_losses(model: TinyGPTForCausalLM, windows: Tensor) -> Tensor:
+    losses = []
+    for rows in windows.split(max(1, ROUND_TOKENS[1] // windows.shape[1])):
+        logits = model(rows[:, :-1], use_cache=False).logits
+        losses.append(nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten(), reduction="none"))
+    return torch.cat(losses).view(len(windows), -1)
+
+
+class Judge:
+    def __init__(
+        self, anatomy: Anatomy, switches: Switches, ids: Tensor, context: int | None, on_trial: Callable[[], object]
+    ) -> None:
+        if len(ids) < MIN_TOKENS:
+            raise InputError(f"--text has {len(ids)} tokens; at least {MIN_TOKENS} are needed. Give the training text.")
+        self.anatomy, self.ids, self.on_trial = anatomy, ids, on_trial
+        self.switches = {name: _common(name, switch) for name, switch in switches.items()}
+        self.length = min(context, WINDOW) if context else SHORT_WINDOW
+        parameters = anatomy.block_parameters + anatomy.vocabulary * anatomy.width
+        self.windows = sample_windows(ids, self.length, clamp(MOST_WORK / parameters, MOST_TOKENS))
+        self.first_rows = max(1, clamp(ROUND_WORK / parameters, ROUND_TOKENS) // self.length)
+        self.trials = clamp(SEARCH_WORK / (parameters * self.first_rows * self.length), TRIALS)
+        self._losses: dict[Hashable, Tensor] = {}
+        self.search = Search(
+            anatomy, self.switches, lambda c: float(self.losses(c, self.first_rows).mean()), Choice.identity
+        )
+
+    def losses(self, choice: Choice, rows: int) -> Tensor:
+        known = self._losses.get(choice.identity(), torch.empty(0, self.length))
+        if len(known) < min(rows, len(self.windows)):
+            self.on_trial()
+            model = assemble(self.anatomy, choice, self.length)
+            known = torch.cat([known, token_losses(model, self.windows[len(known) : rows])])
+            self._losses[choice.identity()] = known
+        return known[:rows]
+
+    def compare(self, rival: Choice, choice: Choice) -> Gap:
+        """On as little text as shows a clear winner, or shows that the two hardly differ."""
+        rows = self.first_rows
+        while True:
+            gap = _gap(self.losses(rival, rows), self.losses(choice, rows))
+            if gap.is_significant or not gap.is_material or rows >= len(self.windows):
+                return gap
+            rows *= 2
+
+    def settle(self) -> tuple[Choice, dict[str, str]]:
+        """The choice, and the evidence for each switch that the text had a say in."""
+        choice = self._climb(first_choice(self.switches, self.anatomy))
+        for _ in range(3):  # two switches can hide each other's effect
+            further = self.search.descend(choice, AXES, self.trials, gain=0.97)
+            if further is choice or not self._beats(further, choice):
+                break
+            choice = self._climb(further)
+        self._check_learned(choice)
+        evidence = {name: found for name in self.switches if (found := self._evidence(name, choice))}
+        return choice, evidence
+
+    def _beats(self, rival: Choice, choice: Choice) -> bool:
+        gap = self.compare(rival, choice)
+        return gap.mean < 0 and gap.is_significant and gap.is_material
+
+    def _rivals(self, name: str, choice: Choice) -> list[Choice]:
+        changes = self.search.changes(choice, (name,))
+        return [choice.but(**change) for change in changes[: WIRINGS_COMPARED if name == "wiring" else None]]
+
+    def _climb(self, choice: Choice) -> Choice:
+        """Take the most promising single change that proves better, until none does."""
+        visited = {choice.identity()}
+        while True:
+            rivals = sorted((r for name in self.switches for r in self._rivals(name, choice)), key=self.search.score)
+            better = next((r for r in rivals if r.identity() not in visited and self._beats(r, choice)), None)
+            if better is None:
+                return choice
+            visited.add(better.identity())
+            choice = better
+
+    def _evidence(self, name: str, choice: Choice) -> str | None:
+        switch, value = self.switches[name], getattr(choice, name)
+        prior = switch.evidence if value == switch.options[0] else None
+        gaps = [(self.compare(rival, choice), getattr(rival, name)) for rival in self._rivals(name, choice)]
+        if not gaps:
+            return prior
+        open_calls = [
+            (gap, other) for gap, other in gaps if gap.is_material and not (gap.is_significant and gap.mean > 0)
+        ]
+        if open_calls and prior is None:
+            gap, other = open_calls[0]
+            raise InputError(
+                f"The text cannot settle between {describe(name, value)} and {describe(name, other)}: their losses "
+                f"differ by {abs(gap.mean):.4f} nats over {gap.tokens:,} tokens, but their predictions differ. Give "
+                f"--reference{'' if name in ROLES else f', or {flag(name)}'}."
+            )
+        gap, other = min(gaps, key=lambda pair: pair[0].mean)
+        rival = "the next best" if name in ROLES else show(other)
+        if gap.is_significant and gap.mean > 0:
+            found = f"lowest loss, by {gap.mean:.3f} nats over {rival}"
+        else:
+            found = (
+                f"the text does not tell it from {rival}" if gap.is_material else f"{rival} predicts almost the same"
+            )
+        return f"{prior}; {found}" if prior else found
+
+    def loss(self, choice: Choice) -> float:
+        return float(self.losses(choice, 8 * self.first_rows).mean())
+
+    def _check_learned(self, choice: Choice) -> None:
+        loss, unigram = self.loss(choice), unigram_loss(self.ids)
+        if not loss < LEARNED * unigram:
+            raise InputError(
+                f"No choice of switches predicts the text: the lowest loss is {loss:.2f} nats, and token counts alone "
+                f"give {unigram:.2f}. The model is barely trained, this is not its text or tokenizer, or it has a part "
+                "that ours lacks. Give --reference. To take only the characters from a text, give it as --tokenizer."
+            )
+        # A first token ignores queries, keys and rotations, so it is predicted rightly even where those are wrong.
+        rows = 4 * self.first_rows
+        pairs = self.windows[:rows].unfold(1, 2, 1).flatten(0, 1)
+        alone = token_losses(assemble(self.anatomy, choice, 1), pairs).view(-1, self.length)
+        gap = _gap(self.losses(choice, rows), alone)
+        if gap.mean > 0 and gap.is_significant:
+            raise InputError(
+                f"With the best switches, earlier tokens make the loss {gap.mean:.2f} nats worse, so the model's "
+                "attention or positions are not among those tried. Give --reference, or a shorter --context."
+            )
+
+    def useful_context(self, choice: Choice) -> int:
+        """The longest window, in powers of two, whose end is predicted no worse than with half of it."""
+        model = assemble(self.anatomy, choice, LONGEST_GUESSED_CONTEXT)
+        context = 8
+        while context < LONGEST_GUESSED_CONTEXT:
+            self.on_trial()
+            windows, end = sample_windows(self.ids, 2 * context, self.windows.numel() // 2), context // 2
+            gap = _gap(token_losses(model, windows)[:, -end:], token_losses(model, windows[:, context:])[:, -end:])
+            if gap.mean > 0 and gap.is_significant:
+                break
+            context *= 2
+        return context
+
+
+def _common(name: str, switch: Switch) -> Switch:
+    first, *others = switch.options
+    if name in SLIGHT:
+        others = []
+    elif name in COMMON_OPTIONS:
+        twin = "gelu" if first == "gelu_pytorch_tanh" else None
+        others = [option for option in others if option in COMMON_OPTIONS[name] and option != twin]
+    return Switch([first, *others], switch.evidence)

@@ -1,0 +1,241 @@
+"""Settle the switches by matching reference logits, and prove the result on rows that the search did not use."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..options import flag
+from .anatomy import Anatomy
+from .assembly import assemble
+from .choice import Choice
+from .reference import Reference
+from .search import Axis, Search, clamp
+from .switches import ROLES, SLIGHT, Switches, describe, first_choice, pinned
+
+FIRST_TOKEN_AXES: list[Axis] = [
+    ("norm_placement",),
+    ("activation",),
+    ("embedding_scale",),
+    ("norm_type",),
+    ("gate_order",),
+    ("norms",),
+    ("tables", "positions"),
+    ("qkv_order", "qkv_layout", "heads", "kv_sharing"),
+    ("wiring", "qkv_order"),
+]
+ATTENTION_AXES: list[Axis] = [
+    ("heads", "kv_sharing", "qkv_layout"),
+    ("attention_scale",),
+    ("qkv_order",),
+    ("positions",),
+    ("positions", "heads"),  # heads of an odd size cannot rotate
+    ("theta",),
+    ("embedding_scale",),  # with no table added, a norm can hide it from the first token
+]
+# Under such a norm the embedding's scale acts through epsilon, and either can half make up for the other.
+SLIGHT_AXES: list[Axis] = [("norm_eps", "embedding_scale"), ("activation",), ("norm_type",)]
+
+PROBE_VOCABULARY = 256  # the head of a 124M model is a third of it, and a few logits tell as much as all
+PROBE_WORK = 2e9  # parameters x tokens in one trial
+PROBE_TOKENS = (24, 128)
+SEARCH_WORK = 1.5e10  # parameters x trials, before a model is refused
+TRIALS = (300, 4000)
+ROUND = 100  # trials before the slight switches and the numbers get their first turn
+WIRINGS_COMPARED = 4
+GAIN = 0.9
+NEAR = 0.1  # an error, as a share of the logits' spread, that a slight switch could explain
+MATERIAL = 100  # times the tolerance
+# Where a mismatch lies, and the switches worth showing for it.
+FIRST_TOKEN_FAULT = (
+    "They differ at the first token already, so look at the embedding, the norms, the MLP, the head and the mask.",
+    ("norm_placement", "norm_type", "activation"),
+)
+ATTENTION_FAULT = (
+    "They agree at the first token only, so look at the attention's scores and at positions.",
+    ("heads", "positions", "attention_scale"),
+)
+
+
+class Probe:
+    """Runs candidate models on some reference rows, with a vocabulary cut down to little more than their tokens."""
+
+    def __init__(self, anatomy: Anatomy, reference: Reference, on_trial: Callable[[], object]) -> None:
+        self.anatomy, self.on_trial = anatomy, on_trial
+        spread_out = torch.linspace(0, anatomy.vocabulary - 1, PROBE_VOCABULARY).long()
+        self.tokens = torch.cat([reference.ids.flatten(), spread_out]).unique()
+        self.ids = torch.searchsorted(self.tokens, reference.ids.contiguous())
+        self.expected = _centred(reference.logits[..., self.tokens])
+
+    def residual(self, choice: Choice) -> Tensor:
+        self.on_trial()
+        model = assemble(self.anatomy, choice, self.ids.shape[1], self.tokens)
+        return _centred(model(self.ids, use_cache=False).logits) - self.expected
+
+    def error(self, choice: Choice) -> float:
+        return _root_mean_square(self.residual(choice))
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits - logits.mean(dim=-1, keepdim=True)
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
+
+
+def searched_part(reference: Reference) -> Reference:
+    """Half of the rows; of a single row, the first half of its tokens."""
+    rows, length = reference.ids.shape
+    return reference.part(slice(rows // 2)) if rows > 1 else reference.part(slice(1), (length + 1) // 2)
+
+
+@dataclass
+class Matcher:
+    anatomy: Anatomy
+    switches: Switches
+    reference: Reference
+    on_trial: Callable[[], object]
+    advice: str  # what else could explain a near miss
+
+    def __post_init__(self) -> None:
+        self.tolerance = self.reference.tolerance
+        self.goal = self.tolerance / 8  # the search ranks by root mean square, which lies well under the largest error
+
+    def settle(self, context_of: Callable[[Choice], int]) -> Choice:
+        anatomy, searched = self.anatomy, searched_part(self.reference)
+        tokens = clamp(PROBE_WORK / anatomy.block_parameters, PROBE_TOKENS)
+        length = min(searched.ids.shape[1], tokens)
+
+        first = Probe(anatomy, searched.part(slice(tokens), 1), self.on_trial)
+        by_first = Search(anatomy, self.switches, first.error, Choice.first_token_identity)
+        choice = self._solve(by_first, first, first_choice(self.switches, anatomy), FIRST_TOKEN_AXES, "embedding_scale")
+        self._require_match(first, choice, FIRST_TOKEN_FAULT)
+
+        probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
+        still_matches = NEAR * _root_mean_square(first.expected)
+        search = Search(anatomy, self.switches, probe.error, Choice.identity)
+        attention = dataclasses.replace(search, allows=lambda other: by_first.score(other) <= still_matches)
+        choice = self._solve(attention, probe, choice, ATTENTION_AXES, "attention_scale", "theta")
+        if search.score(choice) < MATERIAL * self.goal:
+            choice = self._polish(search, choice)
+        self._require_match(probe, choice, ATTENTION_FAULT)
+        return self._break_ties(search, choice, searched, context_of(choice))
+
+    def _solve(self, search: Search, probe: Probe, choice: Choice, axes: list[Axis], *numbers: str) -> Choice:
+        """Search in rounds that double, and after each give the slight switches and the free numbers a turn."""
+        budget = clamp(SEARCH_WORK / self.anatomy.block_parameters, TRIALS)
+        near = NEAR * _root_mean_square(probe.expected)
+        trials, goal = ROUND, max(near / 10, self.goal)  # once that close, a slight switch is the likeliest fault
+        refined, best = None, choice
+        while True:
+            choice = search.descend(choice, axes, trials, GAIN, goal)
+            if choice is not refined:
+                # The search goes on from the unrefined choice: an epsilon tuned to make up for another fault would hide that fault.
+                refined = choice
+                best = min(best, self._refine(search, probe, choice, numbers, near), key=search.score)
+            if search.score(best) <= self.goal or 2 * trials > budget:
+                return best
+            trials, goal = 2 * trials, self.goal
+
+    def _refine(self, search: Search, probe: Probe, choice: Choice, numbers: tuple[str, ...], near: float) -> Choice:
+        if search.score(choice) < near:
+            choice = search.descend(choice, SLIGHT_AXES, ROUND // 2, GAIN, self.goal)
+            choice = search.descend(choice, [("final_norm_eps", "norm_eps"), *SLIGHT_AXES], ROUND, GAIN, self.goal)
+        for name in (*numbers, "norm_eps"):
+            if search.score(choice) > self.goal:
+                choice = self._fit(search, probe, choice, name)
+        return choice
+
+    def _fit(self, search: Search, probe: Probe, choice: Choice, name: str) -> Choice:
+        """Solve for a number that no list holds, by Gauss-Newton steps on its logarithm. Keep it only if it is exact."""
+        value = choice.in_effect().get(name)
+        if value is None or len(self.switches[name].options) == 1 or not search.allows(choice.but(**{name: value * 2})):
+            return choice
+        error = math.inf
+        for _ in range(8):
+            residual = probe.residual(choice.but(**{name: value})).flatten()
+            earlier, error = error, _root_mean_square(residual)
+            if not error < GAIN * earlier:
+                break
+            slope = (probe.residual(choice.but(**{name: value * math.exp(0.05)})).flatten() - residual) / 0.05
+            value *= math.exp(float((-(slope @ residual) / (slope @ slope)).nan_to_num().clamp(-1.5, 1.5)))
+        if not error <= self.goal:
+            return choice
+        roundings = [choice.but(**{name: float(f"{value:.{digits}g}")}) for digits in range(1, 8)]
+        return next(rounded for rounded in roundings if search.score(rounded) <= 2 * search.score(roundings[-1]))
+
+    def _alternatives(self, search: Search, choice: Choice) -> list[tuple[str, Choice]]:
+        return [
+            (name, choice.but(**changes))
+            for name in self.switches
+            for changes in search.changes(choice, (name,))[: WIRINGS_COMPARED if name == "wiring" else None]
+        ]
+
+    def _polish(self, search: Search, choice: Choice) -> Choice:
+        """The wrong GELU or epsilon can pass the tolerance, so take any single change that is clearly closer."""
+        while True:
+            best = min([choice, *(other for _, other in self._alternatives(search, choice))], key=search.score)
+            if not search.score(best) < 0.7 * search.score(choice):
+                return choice
+            choice = best
+
+    def _break_ties(self, search: Search, choice: Choice, searched: Reference, context: int) -> Choice:
+        """Refuse if the reference also fits a model that predicts otherwise, as rows of one repeated token do."""
+        rivals = [
+            (name, other)
+            for name, other in self._alternatives(search, choice)
+            if name not in SLIGHT and search.score(other) <= self.goal
+        ]
+        if not rivals:
+            return choice
+        ids = torch.randint(self.anatomy.vocabulary, (2, min(context, 128)), generator=torch.Generator().manual_seed(0))
+        no_logits = torch.zeros(()).expand(*ids.shape, self.anatomy.vocabulary)
+        fresh = Probe(self.anatomy, Reference(ids, no_logits, normalised=False), self.on_trial)
+        whole, outputs = Probe(self.anatomy, searched, self.on_trial), fresh.residual(choice)
+        for name, other in rivals:
+            differs = (fresh.residual(other) - outputs).abs().max() > MATERIAL * self.tolerance
+            if differs and whole.error(other) <= self.goal:
+                if whole.error(choice) > self.goal:
+                    return other
+                raise InputError(
+                    f"The reference fits both {describe(name, getattr(choice, name))} and "
+                    f"{describe(name, getattr(other, name))}, which predict differently. Give a reference with several "
+                    f"full rows of random ids{'' if name in ROLES else f', or {flag(name)}'}."
+                )
+        return choice
+
+    def _require_match(self, probe: Probe, choice: Choice, fault: tuple[str, tuple[str, ...]]) -> None:
+        error = float(probe.residual(choice).abs().max())
+        if not error <= 2 * self.tolerance:  # centring can double an error; `verify` has the last word
+            where, names = fault
+            closest = ", ".join(describe(name, getattr(choice, name)) for name in names)
+            raise self._mismatch(error, f"{where} The closest had {closest}.")
+
+    def verify(self, model: TinyGPTForCausalLM) -> float:
+        """The finished model's largest error over the whole reference."""
+        largest = 0.0
+        for row, (ids, expected) in enumerate(zip(self.reference.ids, self.reference.logits, strict=True)):
+            self.on_trial()
+            logits = model(ids[None], use_cache=False).logits[0]
+            if self.reference.normalised:
+                logits = logits.log_softmax(dim=-1)
+            errors = logits.sub_(expected).abs_().amax(dim=-1)
+            if not errors.max() <= self.tolerance:
+                position = int((errors <= self.tolerance).int().argmin())
+                where = f"The best match fails in row {row}, from position {position} (counting from 0)."
+                raise self._mismatch(float(errors.max()), f"{where} Rows must have no padding.")
+            largest = max(largest, float(errors.max()))
+        return largest
+
+    def _mismatch(self, error: float, detail: str) -> InputError:
+        flags = f" Try without {', '.join(given)}." if (given := pinned(self.switches)) else ""
+        return InputError(
+            f"No choice of switches reproduces the reference logits: the error is {error:.1e}, and float32 noise is "
+            f"under {self.tolerance:.1e}. {detail}{flags} {self.advice}"
+        )

@@ -1,0 +1,84 @@
+"""Every option of an import, declared once for the Python API and the command's help."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from ..options import Check, Options, count, number, option, path_or_name
+from .choice import ATTENTION_SCALES, NORM_TYPES
+from .positions import UNSAVED
+
+MAX_CONTEXT = 2**16
+# Commonest first. Transformers' other activations repeat these, or have parameters.
+ACTIVATIONS = (
+    *("gelu", "relu", "silu", "relu2", "gelu_pytorch_tanh", "quick_gelu", "leaky_relu"),
+    *("mish", "tanh", "sigmoid", "hardswish", "relu6", "linear"),
+)
+QKV_ORDERS = tuple(map("".join, itertools.permutations("qkv")))
+QKV_LAYOUTS = ("blocks", "interleaved")
+KV_SHARING = ("neighbours", "cyclic")
+GATE_ORDERS = ("gate-first", "gate-second")
+PLACEMENTS = ("pre", "post")
+
+_FILES, _SWITCHES = "Files", "Switches (found from the evidence unless given)"
+
+
+def _one_of(choices: tuple[str, ...], help: str) -> Any:
+    def check(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return str(value)
+
+    return option(_SWITCHES, str, check, f"{help}: {', '.join(choices)}.", metavar="NAME")
+
+
+def _name_or_number(names: tuple[str, ...]) -> Check:
+    def check(value: Any) -> str | float:
+        try:
+            return value if value in names else number(1e-6, 1e6)(float(value))
+        except (TypeError, ValueError):
+            raise ValueError(f"{', '.join(names)} or a positive number") from None
+
+    return check
+
+
+@dataclass(frozen=True)
+class ImportOptions(Options):
+    """`None` leaves a switch to the evidence."""
+
+    job = "import_model"
+
+    out: str | None = option(_FILES, str, path_or_name, "Folder to write the model to.", metavar="DIR")
+    overwrite: bool = option(_FILES, bool, bool, "Replace an earlier model in --out.", False)
+    quiet: bool = option(_FILES, bool, bool, "Show no progress.", False)
+
+    heads: int | None = count(_SWITCHES, 1, 2**13, "Attention heads in each block.")
+    context: int | None = count(_SWITCHES, 1, MAX_CONTEXT, "Tokens that the model sees at once.")
+    attention_scale: str | float | None = option(
+        _SWITCHES,
+        str,
+        _name_or_number(tuple(ATTENTION_SCALES)),
+        "head (head size^-0.5), width (width^-0.5), none, or a number.",
+        metavar="X",
+    )
+    activation: str | None = _one_of(ACTIVATIONS, "The MLP's activation")
+    norm_placement: str | None = _one_of(PLACEMENTS, "Norms before each sub-layer, or after its residual sum")
+    norm_type: str | None = _one_of(NORM_TYPES, "The kind of norm")
+    norm_eps: float | None = option(_SWITCHES, float, number(1e-30, 1), "The norms' epsilon.", metavar="X")
+    final_norm_eps: float | None = option(
+        _SWITCHES, float, number(1e-30, 1), "The final norm's, if it differs.", metavar="X"
+    )
+    embedding_scale: str | float | None = option(
+        _SWITCHES,
+        str,
+        _name_or_number(("sqrt",)),
+        "Multiplies embeddings: sqrt (of the width), or a number.",
+        None,
+        "X",
+    )
+    positions: str | None = _one_of(UNSAVED, "Positions, where the file has no table")
+    theta: float | None = option(_SWITCHES, float, number(1, 1e12), "Base of rotary or sinusoid angles.", None, "X")
+    qkv_order: str | None = _one_of(QKV_ORDERS, "The order in which queries, keys and values are stored")
+    qkv_layout: str | None = _one_of(QKV_LAYOUTS, "Whether a fused matrix holds them whole, or head by head")
+    kv_sharing: str | None = _one_of(KV_SHARING, "Which query heads share a key/value head")
+    gate_order: str | None = _one_of(GATE_ORDERS, "Which of a gated MLP's inputs is activated")

@@ -1,0 +1,117 @@
+"""Pair each weight with its bias, and read what little a name can be trusted to say."""
+
+import collections
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+MAX_LOOSE_TENSORS = 256  # held directly by one module; pairing them takes quadratic time
+_BIAS_WORDS = {"bias", "beta", "shift", "offset", "b"}
+_GAIN_WORDS = {"weight", "gamma", "scale", "gain", "alpha", "g", "w", "a"}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A linear layer, a table or a norm."""
+
+    name: str  # its weight's
+    weight: Tensor
+    bias: Tensor | None = None
+    bias_name: str | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.weight.ndim == 2
+
+    def __str__(self) -> str:
+        return f"{self.name} {list(self.weight.shape)}"
+
+
+def unsupported(problem: str) -> InputError:
+    return InputError(
+        f"{problem} The importer holds decoders whose blocks each have one causal self-attention, one MLP and "
+        "two norms."
+    )
+
+
+def listed(things: Iterable[object], most: int = 8) -> str:
+    names = list(map(str, things))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)}
+
+
+def natural_order(name: str) -> list[str]:
+    return [piece.zfill(12) if piece.isdigit() else piece for piece in re.split(r"(\d+)", name)]
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def find_width(tensors: dict[str, Tensor]) -> int:
+    """Every learned matrix has it as one side, so it is in more oblong shapes than any other size."""
+    shapes = [tensor.squeeze().shape for tensor in tensors.values()]
+    oblongs = collections.Counter(size for shape in set(shapes) if len(set(shape)) == len(shape) == 2 for size in shape)
+    everywhere = collections.Counter(size for shape in shapes for size in shape)
+    return max(everywhere, key=lambda size: (oblongs[size], everywhere[size]), default=1)
+
+
+def find_parts(tensors: dict[str, Tensor], width: int) -> list[Part]:
+    modules: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            raise InputError(f"{name} holds {tensor.dtype}. Give the model as it was before it was quantised.")
+        if not torch.isfinite(tensor.sum()):
+            raise InputError(f"{name} holds NaN or infinity, so training had diverged. Give an earlier checkpoint.")
+        modules[parent(name)][name] = tensor.squeeze()
+    parts = [part for module in modules.values() for part in _pair(module, width)]
+    position = {name: index for index, name in enumerate(tensors)}
+    return sorted(parts, key=lambda part: position[part.name])
+
+
+def _pair(module: dict[str, Tensor], width: int) -> list[Part]:
+    if len(module) > MAX_LOOSE_TENSORS:
+        raise InputError(
+            f"{len(module)} tensors sit beside {min(module)} in one module; the limit is {MAX_LOOSE_TENSORS}."
+        )
+    if [tensor.ndim for tensor in module.values()] == [0, 0]:  # a norm with one gain and one bias for all features
+        module = {name: tensor.expand(width) for name, tensor in module.items()}
+    for name, tensor in module.items():
+        if tensor.ndim not in (1, 2):
+            raise unsupported(f"{name} {list(tensor.shape)} is not a matrix, a bias, a norm's gain or a causal mask.")
+
+    vectors = [name for name, tensor in module.items() if tensor.ndim == 1]
+    weights = [name for name in module if name not in vectors]
+    biases = [name for name in vectors if _leaf_words(name) & _BIAS_WORDS]
+    if len(module) == 2 and len(vectors) > 0 and len(biases) != 1:
+        # A gain starts at one, and a bias at zero.
+        biases = [min(vectors, key=lambda name: (bool(_leaf_words(name) & _GAIN_WORDS), float(module[name].mean())))]
+    weights += [name for name in vectors if name not in biases]
+
+    pairs = [(weight, bias) for weight in weights for bias in biases if len(module[bias]) in module[weight].shape]
+    bias_of: dict[str, str] = {}
+    for weight, bias in sorted(pairs, key=lambda pair: -difflib.SequenceMatcher(None, *pair).ratio()):
+        if weight not in bias_of and bias not in bias_of.values():
+            bias_of[weight] = bias
+    alone = [name for name in biases if name not in bias_of.values()]
+    return [
+        Part(name, module[name], module[bias_of[name]], bias_of[name]) if name in bias_of else Part(name, module[name])
+        for name in weights + alone
+    ]
+
+
+def is_named_bias(part: Part) -> bool:
+    return not part.is_matrix and bool(_leaf_words(part.name) & _BIAS_WORDS)
+
+
+def _leaf_words(name: str) -> set[str]:
+    return words(name.rpartition(".")[2])

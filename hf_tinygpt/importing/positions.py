@@ -1,0 +1,42 @@
+"""The ways in which authors encode positions without saving anything."""
+
+import torch
+from torch import Tensor
+
+TABLE = "table"
+NONE = "none"
+# Which features turn together: i with i + D/2, as in our model; neighbours; or the first kind, turning backwards.
+ROTARY = ("rotary-halves", "rotary-pairs", "rotary-reversed")
+# How sines and cosines are arranged, then the exponent of the i-th sine and cosine as (a x i + b) / width.
+SINUSOIDS = {
+    "sinusoid": ("alternating", (2, 0), (2, 0)),
+    "sinusoid-halves": ("sines first", (2, 0), (2, 0)),
+    "sinusoid-cosines-first": ("cosines first", (2, 0), (2, 0)),
+    "sinusoid-fairseq": ("sines first", (2, 0), (2, 0)),  # over width - 2, so that it ends on 1 / theta
+    # Three common misreadings of the paper's formula.
+    "sinusoid-each": ("alternating", (2, 0), (2, 1)),
+    "sinusoid-doubled": ("alternating", (4, 0), (4, 0)),
+    "sinusoid-doubled-each": ("alternating", (4, 0), (4, 2)),
+}
+UNSAVED = (*ROTARY[:2], *list(SINUSOIDS)[:2], NONE, ROTARY[2], *list(SINUSOIDS)[2:])
+
+
+def sinusoid_table(kind: str, context: int, width: int, theta: float) -> Tensor:
+    arrangement, *exponents = SINUSOIDS[kind]
+    span = max(width - 2, 1) if kind == "sinusoid-fairseq" else width
+    positions, index = (torch.arange(size, dtype=torch.float64) for size in (context, (width + 1) // 2))
+    for_sines, for_cosines = (positions.outer(theta ** -((a * index + b) / span)) for a, b in exponents)
+    waves = (
+        (for_cosines.cos(), for_sines.sin()) if arrangement == "cosines first" else (for_sines.sin(), for_cosines.cos())
+    )
+    table = torch.stack(waves, dim=2).flatten(1) if arrangement == "alternating" else torch.cat(waves, dim=1)
+    return table[:, :width].float()
+
+
+def to_our_rotary_layout(rows: Tensor, kind: str, head_size: int) -> Tensor:
+    """Reorder the rows of a query or key projection inside each head. Their dot products do not change."""
+    if kind == "rotary-pairs":
+        return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+    if kind == "rotary-reversed":
+        return rows.unflatten(0, (-1, 2, head_size // 2)).flip(1).flatten(0, 2)
+    return rows

@@ -1,0 +1,258 @@
+"""Every role that the shapes allow each part, ranked by what its name and its place suggest.
+
+A cost of 1 is a name that points elsewhere. The saved order only breaks ties, since modules can be defined in any.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from .blocks import Block, comes_before
+from .parts import Part, listed, parent, unsupported, words
+
+MAX_OPTIONS = 400  # six square matrices have 360 wirings
+MAX_MATRICES = 7
+OUT_OF_ORDER = 0.01
+PARAMETER_FREE = "(no parameters)"
+
+_WORDS = {
+    "attention": "att attn attention sa mha msa heads",
+    "mlp": "mlp ff ffn ffwd feed feedforward forward fc linear1 linear2",
+    "q": "q query queries wq",
+    "k": "k key keys wk",
+    "v": "v value values wv",
+    "fused": "qkv kqv kv qk in",
+    "out": "o out output wo projection unify unifyheads",
+    "up": "up gate 1",
+    "down": "down 2",
+    "gate": "gate 1",
+    "first norm": "att attn attention sa mha 1 input",
+    "second norm": "mlp ff ffn ffwd feed 2 post",
+    "embedding": "emb embed embedding embeddings wte wemb tok token tokens word input",
+    "positions": "pos position positions positional wpe wpos pe",
+    "head": "head lm out output logits unembed decoder linear fc proj projection classifier",
+}
+Role = TypeVar("Role")
+
+
+@dataclass(frozen=True)
+class Ranked(Generic[Role]):
+    options: list[Role]
+    named: bool  # the names, or the shapes, rule out all but the first
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The slots of a block's matrices."""
+
+    qkv: tuple[str, ...]
+    out: str | None
+    up: tuple[str, ...]  # with the gate, if there is one
+    down: str
+    transposed: bool  # stored as (inputs, outputs), like GPT-2's Conv1D
+    query_size: int
+    key_size: int
+    mlp_size: int
+    gated: bool
+
+    def __str__(self) -> str:
+        groups = {"attention": [*self.qkv, self.out], "MLP": [*self.up, self.down]}
+        text = "; ".join(f"{kind} {', '.join(map(_short, filter(None, slots)))}" for kind, slots in groups.items())
+        return text + (" (transposed)" if self.transposed else "")
+
+
+@dataclass(frozen=True)
+class Norms:
+    """Slots of the block, names of parts outside it, or PARAMETER_FREE."""
+
+    attention: str
+    mlp: str
+    embedding: str | None
+    final: str | None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{role} {_short(name)}" for role, name in vars(self).items() if name)
+
+
+@dataclass(frozen=True)
+class Tables:
+    embedding: Part
+    positions: Part | None
+    head: Part | None  # None if tied
+    head_bias: torch.Tensor | None
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __str__(self) -> str:
+        parts = {"embedding": self.embedding, "positions": self.positions}
+        head = f"head {_short(self.head.name)}" if self.head else "tied head"
+        return ", ".join([*(f"{role} {_short(part.name)}" for role, part in parts.items() if part), head])
+
+
+def _short(name: str) -> str:
+    return name.removesuffix(".weight").lstrip("._")
+
+
+def suggests(name: str, *roles: str) -> bool:
+    return any(words(name) & set(_WORDS[role].split()) for role in roles)
+
+
+def _leaf(name: str) -> str:
+    return _short(name).rpartition(".")[2]
+
+
+def _disorder(names: Sequence[object], saved_order: Sequence[object]) -> float:
+    places = [saved_order.index(name) for name in names if name in saved_order]
+    return OUT_OF_ORDER * sum(before > after for before, after in itertools.combinations(places, 2))
+
+
+def _ranked(costs: dict[Role, float]) -> Ranked[Role]:
+    options = sorted(costs, key=costs.__getitem__)[:MAX_OPTIONS]
+    return Ranked(options, named=len(options) == 1 or costs[options[1]] - costs[options[0]] > 0.5)
+
+
+def rank_wirings(block: Block, width: int) -> Ranked[Wiring]:
+    slots = [slot for slot, part in block.items() if part.is_matrix]
+    wirings = (wiring for transposed in (False, True) for wiring in _wirings(block, slots, width, transposed))
+    costs = {wiring: _wiring_cost(wiring, slots) for wiring in wirings} if len(slots) <= MAX_MATRICES else {}
+    if not costs:
+        matrices = listed(block[slot] for slot in slots)
+        raise unsupported(f"These matrices do not make one attention and one MLP of width {width}: {matrices}.")
+    return _ranked(costs)
+
+
+def _wirings(block: Block, slots: list[str], width: int, transposed: bool) -> Iterator[Wiring]:
+    shapes = {slot: tuple(block[slot].weight.shape)[:: -1 if transposed else 1] for slot in slots}  # (outputs, inputs)
+    if any((bias := block[slot].bias) is not None and len(bias) != shapes[slot][0] for slot in slots):
+        return
+    writers = [slot for slot in slots if shapes[slot][0] == width]
+    for down, out in itertools.product(writers, [*writers, None]):
+        readers = [slot for slot in slots if slot not in (down, out)]
+        if down == out or any(shapes[slot][1] != width for slot in readers):
+            continue
+        mlp_size, query_size = shapes[down][1], shapes[out][1] if out else width
+        for up in [*itertools.combinations(readers, 1), *itertools.combinations(readers, 2)]:
+            qkv = tuple(slot for slot in readers if slot not in up)
+            up_rows, rows = [shapes[slot][0] for slot in up], [shapes[slot][0] for slot in qkv]
+            key_size, odd = divmod(sum(rows) - query_size, 2)
+            if up_rows not in ([mlp_size], [2 * mlp_size], [mlp_size] * 2) or odd or key_size <= 0:
+                continue
+            wiring = Wiring(qkv, out, up, down, transposed, query_size, key_size, mlp_size, sum(up_rows) > mlp_size)
+            orders = itertools.permutations("qkv")
+            if query_size % key_size == 0 and any(letters_of_matrices(wiring, rows, order) for order in orders):
+                yield wiring
+
+
+def letters_of_matrices(wiring: Wiring, rows: list[int], order: Sequence[str]) -> list[str]:
+    """Which of q, k and v each matrix holds, if they are stored in this order. Empty if the sizes do not allow it."""
+    ends = list(itertools.accumulate(wiring.query_size if letter == "q" else wiring.key_size for letter in order))
+    if any(end not in ends for end in itertools.accumulate(rows)):
+        return []
+    cuts = [0, *(ends.index(end) + 1 for end in itertools.accumulate(rows))]
+    return ["".join(order[start:end]) for start, end in itertools.pairwise(cuts)]
+
+
+def _wiring_cost(wiring: Wiring, slots: list[str]) -> float:
+    attention, mlp = [*wiring.qkv, *filter(None, [wiring.out])], [*wiring.up, wiring.down]
+    cost = _disorder(attention + mlp, slots) + 0.6 * wiring.transposed + 0.2 * (wiring.query_size != wiring.key_size)
+    cost += sum(suggests(slot, "mlp") and not suggests(slot, "attention") for slot in attention)
+    cost += sum(suggests(slot, "attention") or suggests(_leaf(slot), "q", "k") for slot in mlp)
+    cost += sum(suggests(_leaf(slot), "out") for slot in wiring.qkv)
+    cost += suggests(_leaf(wiring.out or ""), "q", "k", "v", "fused") + suggests(_leaf(wiring.down), "up")
+    # Attention and the MLP are usually modules of their own.
+    modules = [{parent(_short(slot)) for slot in group} - {""} for group in (attention, mlp)]
+    return cost + len(modules[0] & modules[1])
+
+
+def named_order(wiring: Wiring) -> str | None:
+    """The order of queries, keys and values, where each has a matrix that is named for it."""
+    letters = ["".join(letter for letter in "qkv" if suggests(_leaf(slot), letter)) for slot in wiring.qkv]
+    return "".join(letters) if sorted(letters) == ["k", "q", "v"] else None
+
+
+def rank_norms(block: Block, outside: list[Part]) -> Ranked[Norms]:
+    inner = [slot for slot, part in block.items() if not part.is_matrix]
+    outer = {part.name: part for part in outside}
+    if len(inner) > 2:
+        raise unsupported(f"A block has {len(inner)} norms: {listed(block[slot] for slot in inner)}.")
+    # One norm may serve twice; a lone block's norms are among the outer ones.
+    pairs = list(itertools.permutations(inner * (3 - len(inner)), 2)) or [(PARAMETER_FREE, PARAMETER_FREE)]
+    if not inner and len(outer) <= 4:
+        pairs += itertools.permutations(outer, 2)
+
+    costs = {}
+    for attention, mlp in pairs:
+        rest = [name for name in outer if name not in (attention, mlp)]
+        fillers = [None, PARAMETER_FREE] if attention == PARAMETER_FREE else [None]
+        for embedding, final in itertools.product([*rest, *fillers], repeat=2):
+            if sorted(name for name in (embedding, final) if name in outer) != sorted(rest):
+                continue
+            early = [name for name in rest if suggests(name, "embedding") or comes_before(outer[name], block)]
+            costs[Norms(attention, mlp, embedding, final)] = (
+                _disorder([embedding, attention, mlp, final], [*inner, *outer] if not inner else inner)
+                + (
+                    suggests(attention, "second norm")
+                    + (suggests(mlp, "first norm") and not suggests(mlp, "second norm"))
+                )
+                + (embedding in rest and embedding not in early)
+                + (final in early)
+                + 0.1 * (embedding == PARAMETER_FREE or final is None)
+                + (attention == PARAMETER_FREE and len(outer) >= 2)
+            )
+    if not costs:
+        raise unsupported(f"There are more norms outside the blocks than a first and a final one: {listed(outside)}.")
+    return _ranked(costs)
+
+
+def rank_tables(matrices: list[Part], biases: list[Part], sinusoids: Part | None, width: int) -> Ranked[Tables]:
+    """The embedding, the position table and the head. `biases` are vectors that can only be a head's."""
+    distinct: list[Part] = []
+    twins: dict[Part, Part] = {}
+    for part in matrices:
+        upright = part if part.weight.shape[1] == width else Part(part.name, part.weight.T, part.bias)
+        if twin := next((other for other in distinct if torch.equal(other.weight, upright.weight)), None):
+            twins[twin] = upright
+        else:
+            distinct.append(upright)
+
+    costs = {}
+    fits = len(distinct) <= 3 and all(part.weight.shape[1] == width for part in distinct)
+    for embedding, positions, head in dict.fromkeys(itertools.permutations([*distinct, None, None], 3)) if fits else ():
+        if embedding is None or {embedding, positions, head} - {None} != set(distinct):
+            continue
+        holders = [head] if head else [embedding, twins.get(embedding)]
+        head_biases = [part.bias for part in holders if part and part.bias is not None] + [b.weight for b in biases]
+        stray_bias = any(part.bias is not None for part in distinct if part not in holders)
+        rows = {len(tensor) for tensor in [embedding.weight, *head_biases, *([head.weight] if head else [])]}
+        if (
+            len(rows) > 1
+            or len(head_biases) > 1
+            or stray_bias
+            or (positions and sinusoids)
+            or twins.keys() - {embedding}
+        ):
+            continue
+        if head and twins:
+            continue
+        costs[Tables(embedding, positions or sinusoids, head, head_biases[0] if head_biases else None)] = (
+            _disorder([embedding, positions, head], distinct)
+            + suggests(embedding.name, "positions")
+            + (head is not None and suggests(embedding.name, "head") and not suggests(embedding.name, "embedding"))
+            + (head is not None and suggests(head.name, "positions", "embedding") and not suggests(head.name, "head"))
+            + (positions is not None and not suggests(positions.name, "positions"))
+        )
+    if not matrices:
+        raise unsupported("The token embedding is missing: there is no matrix outside the blocks.")
+    if not costs:
+        raise unsupported(
+            "Outside the blocks there can be an embedding, a position table and a head, "
+            f"but these do not fit those roles: {listed(matrices + biases)}."
+        )
+    return _ranked(costs)

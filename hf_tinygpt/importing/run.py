@@ -1,0 +1,168 @@
+"""Import a decoder that someone else's code defines."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import InputError
+from ..publishing.folder import OutputFolder
+from ..text.encoding import check_lossless, encode_documents
+from ..text.reading import Paths, find_files, read_documents
+from ..text.splitting import spread_pieces
+from ..text.tokenizer import embedding_rows
+from .anatomy import Anatomy, find_anatomy
+from .context import shown_context
+from .likelihood import LEARNED, WINDOW, sample_windows, token_losses, unigram_loss
+from .live import Forward, take_reference
+from .options import ImportOptions
+from .reference import Reference, ReferenceSource, read_reference
+from .result import Finding, ImportResult
+from .saving import save
+from .settling import Settler
+from .sources import ModelSource, Source, open_source
+from .vocabulary import (
+    TokenizerSource,
+    Vocabulary,
+    find_vocabulary,
+    fit_together,
+    is_rounded_up,
+    misfit,
+    tokenizer_advice,
+)
+
+SCORED_CHARACTERS = 300_000
+CHECKED_TOKENS = 512
+
+
+def import_model(
+    source: ModelSource,
+    *,
+    reference: ReferenceSource | None = None,
+    text: Paths | None = None,
+    tokenizer: TokenizerSource | None = None,
+    forward: Forward | None = None,
+    **keywords: Any,
+) -> ImportResult:
+    """Turn a tutorial GPT into a Transformers model, or raise an `InputError` that says what stands in the way.
+
+    `source` is a live module, a state dict, a checkpoint file, a folder or a Hub id. `reference` is a pair of input
+    ids and the logits that the original code gives for them, or a file of those; a live module supplies its own,
+    through `forward(input_ids)` if it has an unusual way of being called. `text` names the training text. The
+    keywords are the flags of `tinygpt import`, such as `out`, `heads` and `context`.
+    """
+    options = ImportOptions.from_keywords(keywords)
+    folder = None if options.out is None else OutputFolder(options.out)
+    if folder is not None:
+        folder.check_free(options.overwrite)
+    files = find_files(text)
+
+    with tqdm(desc="Importing", unit=" trials", delay=2, leave=False, disable=options.quiet) as bar, torch.no_grad():
+        result, source_name = _import(open_source(source), reference, files, tokenizer, forward, options, bar)
+    if folder is not None:
+        save(result, folder, source_name)
+        result = dataclasses.replace(result, out=folder.path)
+    return result
+
+
+def _import(
+    source: Source,
+    given_reference: ReferenceSource | None,
+    files: list[Path],
+    tokenizer: TokenizerSource | None,
+    forward: Forward | None,
+    options: ImportOptions,
+    bar: tqdm,
+) -> tuple[ImportResult, str | None]:
+    if forward is not None and source.module is None:
+        raise InputError("forward= calls a live module. For saved weights, pass reference=(input_ids, logits).")
+    anatomy = find_anatomy(source.contents)
+    reference = _find_reference(source, anatomy, given_reference, forward, options)
+    anatomy = anatomy.with_vocabulary(anatomy.vocabulary if reference is None else reference.logits.shape[-1])
+    vocabulary = find_vocabulary(tokenizer, source, files, anatomy.vocabulary)
+    ids = _text_ids(files, vocabulary) if files and vocabulary else None
+
+    settler = Settler(source.contents, anatomy, options, bar.update)
+    if reference is not None:
+        result = settler.by_logits(reference)
+    elif ids is not None:
+        try:
+            result = settler.by_loss(ids)
+        except InputError as refusal:
+            if vocabulary is None or not vocabulary.is_guess:
+                raise
+            raise InputError(f"{_misfit(vocabulary, anatomy.vocabulary)}\n{refusal}") from refusal
+    else:
+        result = settler.by_names()
+    return _with_tokenizer(result, vocabulary, ids), source.name
+
+
+def _find_reference(
+    source: Source, anatomy: Anatomy, given: ReferenceSource | None, forward: Forward | None, options: ImportOptions
+) -> Reference | None:
+    if given is None:
+        if source.module is None:
+            return None
+        sizes = []
+        for rows in anatomy.vocabularies():
+            context = shown_context(
+                anatomy, anatomy.with_vocabulary(rows).tables.options[0], source.contents.settings, None
+            )
+            sizes.append((rows, context.value if context else options.context))
+        return take_reference(source.module, forward, sizes)
+
+    reference = read_reference(given)
+    length, rows = reference.logits.shape[1:]
+    if rows not in anatomy.vocabularies():
+        raise InputError(
+            f"The reference has {rows:,} logits at each position, but the checkpoint's embedding has "
+            f"{anatomy.vocabulary:,} rows. Give the logits of this model, uncut."
+        )
+    if (stray := reference.ids[(reference.ids < 0) | (reference.ids >= rows)]).numel():
+        raise InputError(f"The reference has the id {int(stray[0])}; the model's ids run from 0 to {rows - 1}.")
+    table = anatomy.with_vocabulary(rows).tables.options[0].positions
+    if table is not None and len(table.weight) < length:
+        raise InputError(f"The reference's rows have {length} tokens, more than the position table {table} holds.")
+    return reference
+
+
+def _text_ids(files: list[Path], vocabulary: Vocabulary) -> Tensor:
+    sample = ["".join(spread_pieces(read_documents(files), SCORED_CHARACTERS))]
+    check_lossless(vocabulary.tokenizer, sample)
+    stream = encode_documents(vocabulary.tokenizer, sample)
+    return torch.from_numpy(stream.ids[stream.is_text]).long()
+
+
+def _misfit(vocabulary: Vocabulary, rows: int) -> InputError:
+    return misfit(vocabulary.origin, embedding_rows(vocabulary.tokenizer), rows)
+
+
+def _with_tokenizer(result: ImportResult, vocabulary: Vocabulary | None, ids: Tensor | None) -> ImportResult:
+    model, notes = result.model, list(result.notes)
+    rows = model.config.vocab_size
+    if vocabulary is None:
+        notes.append(
+            f"There is no tokenizer, so the model takes ids. To add one, import again with {tokenizer_advice(rows)}."
+        )
+        return dataclasses.replace(result, notes=notes)
+
+    tokens, loss, predicts_text = embedding_rows(vocabulary.tokenizer), result.loss, False
+    length = min(WINDOW, model.config.max_position_embeddings)
+    if ids is not None and len(ids) > length:
+        loss = loss or float(token_losses(model, sample_windows(ids, length, CHECKED_TOKENS)).mean())
+        if not (predicts_text := loss < LEARNED * unigram_loss(ids)):
+            notes.append(
+                f"The loss on the text is {loss:.2f} nats, and token counts alone give {unigram_loss(ids):.2f}. "
+                "If the model was trained, this is not its tokenizer."
+            )
+    # One character missing from the text would shift the ids of all later ones.
+    if vocabulary.is_guess and not predicts_text and not is_rounded_up(tokens, rows):
+        raise _misfit(vocabulary, rows)
+    if tokens < rows:
+        notes.append(f"The embedding has {rows:,} rows for {tokens:,} tokens. The spare ones are never sampled.")
+    fit_together(model, vocabulary.tokenizer)
+    switches = result.switches | {"tokenizer": Finding(f"{tokens:,} tokens", vocabulary.origin)}
+    return dataclasses.replace(result, tokenizer=vocabulary.tokenizer, switches=switches, notes=notes, loss=loss)

@@ -1,0 +1,149 @@
+"""Settle a checkpoint's switches from the best evidence at hand: logits, then text, then names and settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ..errors import InputError
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..options import flag
+from .anatomy import Anatomy
+from .assembly import assemble, take_ownership
+from .choice import Choice
+from .contents import Contents
+from .context import shown_context
+from .layouts import check_complete, find_layout
+from .likelihood import Judge, unigram_loss
+from .matching import Matcher
+from .options import ImportOptions
+from .parts import listed
+from .reference import Reference
+from .result import INFERRED, VERIFIED, Finding, ImportResult
+from .roles import Tables
+from .search import Search
+from .switches import ROLES, SETTINGS, find_switches, first_choice
+
+UNPROVED = "No logits were compared; --reference would prove it."
+
+
+@dataclass
+class Settler:
+    contents: Contents
+    anatomy: Anatomy
+    options: ImportOptions
+    on_trial: Callable[[], object] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        self.layout = find_layout(self.contents, self.anatomy)
+        self.switches = find_switches(self.anatomy, self.contents.settings, self.layout, self.options)
+
+    def by_logits(self, reference: Reference) -> ImportResult:
+        rows, length = reference.ids.shape
+
+        def context_of(choice: Choice) -> Finding:
+            shown = self._context(choice.tables)
+            if shown is None or (shown.value < length and not self.options.context):
+                return Finding(length, "the length of the reference; --context sets it")
+            return shown
+
+        if self.options.context and self.options.context < length:
+            reference, length = reference.part(slice(None), max(2, self.options.context)), self.options.context
+        matcher = Matcher(self.anatomy, self.switches, reference, self.on_trial, self._causes_of_mismatch())
+        choice = matcher.settle(lambda choice: context_of(choice).value)
+        model, findings = self._build(choice, context_of(choice), {})
+        error = matcher.verify(model)
+        unused = f"{rows - rows // 2} of those rows" if rows > 1 else "the second half of the row"
+        verdict = (
+            f"It reproduces the reference logits ({rows} x {length} tokens) with a largest error of {error:.1e}. "
+            f"The search did not use {unused}."
+        )
+        return ImportResult(model, None, VERIFIED, verdict, findings, self._notes(model, choice), max_error=error)
+
+    def by_loss(self, ids: Tensor) -> ImportResult:
+        check_complete(self.contents, self.anatomy)
+        context = self._context(self.anatomy.tables.options[0])
+        judge = Judge(self.anatomy, self.switches, ids, context and context.value, self.on_trial)
+        choice, evidence = judge.settle()
+        context = self._context(choice.tables) or Finding(
+            judge.useful_context(choice), "the longest window that does not raise the loss; --context sets it"
+        )
+        model, findings = self._build(choice, context, evidence)
+        loss = judge.loss(choice)
+        verdict = (
+            f"Its loss on the text is {loss:.3f} nats a token, where token counts alone give {unigram_loss(ids):.3f}. "
+            + UNPROVED
+        )
+        return ImportResult(model, None, INFERRED, verdict, findings, self._notes(model, choice), loss=loss)
+
+    def by_names(self) -> ImportResult:
+        check_complete(self.contents, self.anatomy)
+        choice = first_choice(self.switches, self.anatomy)
+        context = self._context(choice.tables)
+        search = Search(self.anatomy, self.switches, lambda choice: 0.0, Choice.identity)
+        unsettled = [
+            name
+            for name, switch in self.switches.items()
+            if (switch.evidence is None or getattr(choice, name) != switch.options[0])
+            and search.changes(choice, (name,))
+        ]
+        if unsettled or context is None:
+            unsettled += ["context"] * (context is None)
+            has_flags = not set(unsettled) & set(ROLES)
+            raise InputError(
+                f"The checkpoint does not show these switches: {', '.join(unsettled).replace('_', ' ')}. Give "
+                "--reference (logits from your own code, which prove the import) or --text (the training text)"
+                + (f", or set {', '.join(map(flag, unsettled))}." if has_flags else ".")
+            )
+        model, findings = self._build(choice, context, {name: s.evidence or "" for name, s in self.switches.items()})
+        verdict = f"The switches come from names, settings and flags alone. {UNPROVED}"
+        return ImportResult(model, None, INFERRED, verdict, findings, self._notes(model, choice))
+
+    def _context(self, tables: Tables) -> Finding | None:
+        return shown_context(self.anatomy, tables, self.contents.settings, self.options.context)
+
+    def _causes_of_mismatch(self) -> str:
+        if (dtype := self.contents.rounded_to) is not None:
+            return f"The weights are {dtype}: the logits must come from those rounded weights, run in float32."
+        return (
+            "Either the model has a part that ours lacks, or the logits are not from these weights in eval() mode and "
+            "float32, as (rows, length, vocabulary)."
+        )
+
+    def _build(
+        self, choice: Choice, context: Finding, evidence: dict[str, str]
+    ) -> tuple[TinyGPTForCausalLM, dict[str, Finding]]:
+        layout, dropout = self.layout, Finding(0.0, "none was saved")
+        if "dropout" in self.contents.settings:
+            dropout = Finding(self.contents.settings["dropout"], SETTINGS)
+        elif layout is not None and layout.dropout:
+            dropout = Finding(layout.dropout, f"the known {layout.name} layout")
+        rates: dict[str, Any] = {"attention_dropout": dropout.value, "residual_dropout": dropout.value}
+        if layout is not None and layout.embedding_dropout:
+            rates["embedding_dropout"] = dropout.value
+
+        model = assemble(self.anatomy, choice, context.value, **rates)
+        take_ownership(model)
+        model.generation_config = GenerationConfig(do_sample=True, temperature=1.0, top_k=0)
+        findings = {}
+        for name, value in choice.in_effect().items():
+            switch = self.switches[name]
+            findings[name] = Finding(value, evidence.get(name) or (len(switch.options) == 1 and switch.evidence) or "")
+        findings = {name: Finding(str(f.value), f.evidence) if name in ROLES else f for name, f in findings.items()}
+        return model, findings | {"context": context, "dropout": dropout}
+
+    def _notes(self, model: TinyGPTForCausalLM, choice: Choice) -> list[str]:
+        notes = []
+        if added := [name for name, parameter in model.named_parameters() if not parameter.requires_grad]:
+            notes.append(
+                f"The source has no counterpart of {listed(added, 2)}. They are set to have no effect, and are frozen "
+                "until the model is loaded again."
+            )
+        if self.anatomy.unused:
+            notes.append(f"Left out as a spare copy of a block: {listed((p.name for p in self.anatomy.unused), 2)}.")
+        first, last = (block[choice.wiring.down].weight for block in (self.anatomy.blocks[0], self.anatomy.blocks[-1]))
+        if len(self.anatomy.blocks) > 1 and first.data_ptr() == last.data_ptr():
+            notes.append("The source's blocks share their weights. Here each has its own copy, which trains apart.")
+        return notes

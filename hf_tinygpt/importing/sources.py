@@ -1,0 +1,95 @@
+"""Open whatever the user names as the model: a module, a state dict, a file, a folder or a Hub id."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
+from ..errors import InputError
+from ..loading import load_model
+from ..text.reading import read_text
+from .contents import Contents, read_contents, read_settings
+from .parts import listed
+from .unpickling import open_saved
+
+ModelSource = str | os.PathLike[str] | nn.Module | Mapping[str, Any]
+SUFFIXES = (".pt", ".pth", ".pkl", ".safetensors", ".bin", ".ckpt", ".tar")
+USUAL_FILES = ("ckpt.pt", "model.safetensors", "pytorch_model.bin")
+TOKENIZER_FILES = ("meta.pkl", "tokenizer.json")
+NOT_MODELS = ("meta.pkl", "train.bin", "val.bin", "reference")
+
+
+@dataclass(frozen=True)
+class Source:
+    contents: Contents
+    name: str | None = None  # a path or a Hub id
+    module: nn.Module | None = None
+    tokenizer: str | None = None  # what lies beside the weights
+
+
+def open_source(source: ModelSource) -> Source:
+    if isinstance(source, nn.Module):
+        return Source(read_contents(source, "The module"), module=source)
+    if isinstance(source, Mapping):
+        return Source(read_contents(source, "The dict"))
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"The model is a {type(source).__name__}; it must be an nn.Module, a state dict or a path.")
+
+    name = os.path.expanduser(source)
+    path = Path(name)
+    if not path.exists() and isinstance(source, str) and _could_be_hub_id(name):
+        return _open_stock_model(name, tokenizer=name)
+    folder = path if path.is_dir() else path.parent
+    tokenizer = next((str(folder / file) for file in TOKENIZER_FILES if (folder / file).is_file()), None)
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
+    if _is_stock(config):
+        return _open_stock_model(name, name if tokenizer or (path / "vocab.json").is_file() else None)
+
+    file = _checkpoint_in(path) if path.is_dir() else path
+    with open_saved(file) as saved:
+        contents = read_contents(saved, str(file))
+    contents.settings = read_settings(config) | contents.settings
+    return Source(contents, str(file), tokenizer=tokenizer)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+
+
+def _could_be_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not name.lower().endswith(SUFFIXES)
+
+
+def _is_stock(config: Any) -> bool:
+    kind = config.get("model_type") if isinstance(config, dict) else None
+    return isinstance(kind, str) and kind in CONFIG_MAPPING and CONFIG_MAPPING[kind] in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _open_stock_model(name: str, tokenizer: str | None) -> Source:
+    """Transformers has this model's code, so it can be run, and verified like any live module."""
+    module = load_model(name, torch.device("cpu"))
+    return Source(read_contents(module, name), name, module, tokenizer)
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    files = [
+        file
+        for file in sorted(folder.iterdir())
+        if file.suffix.lower() in SUFFIXES and not file.name.lower().startswith(NOT_MODELS)
+    ]
+    usual = [folder / name for name in USUAL_FILES if folder / name in files]
+    if usual or len(files) == 1:
+        return (usual or files)[0]
+    if files:
+        raise InputError(f"{folder} holds several checkpoints: {listed(file.name for file in files)}. Name one.")
+    raise InputError(f"{folder} holds no checkpoint: no file in it ends in {', '.join(SUFFIXES)}.")

@@ -1,0 +1,141 @@
+"""The values that each switch could have, likeliest first, and what speaks for the first before anything is run."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError
+from ..options import flag
+from .anatomy import Anatomy
+from .choice import ATTENTION_SCALES, NORM_TYPES, Choice
+from .layouts import Layout
+from .options import ACTIVATIONS, GATE_ORDERS, KV_SHARING, PLACEMENTS, QKV_LAYOUTS, QKV_ORDERS, ImportOptions
+from .positions import TABLE, UNSAVED
+from .roles import Ranked, named_order, suggests
+
+EPSILONS = (1e-5, 1e-6, 1e-8, 1e-12, 2**-23, 1e-4, 1e-3)  # 2**-23 is nn.RMSNorm's default
+THETAS = (1e4, 1e3, 1e5, 1e6, 100.0, 5e5, 5e4)
+ROLES = ("tables", "norms", "wiring")  # these have no flag
+SLIGHT = ("norm_eps", "final_norm_eps")  # these never change a prediction materially
+NAMES, SHAPES, SETTINGS, USUAL = "tensor names", "tensor shapes", "saved settings", "the usual value"
+
+
+@dataclass(frozen=True)
+class Switch:
+    options: list[Any]
+    evidence: str | None = None  # for the first option; None if that is only the commonest
+
+    def preferring(self, value: Any, evidence: str | None) -> "Switch":
+        return Switch([value, *(option for option in self.options if option != value)], evidence)
+
+
+Switches = dict[str, Switch]
+
+
+def find_switches(anatomy: Anatomy, settings: dict[str, Any], layout: Layout | None, given: ImportOptions) -> Switches:
+    switches = _from_tensors(anatomy)
+    hints = [(settings, SETTINGS), ({"theta": anatomy.constants.theta}, "the saved rotary cache")]
+    if layout is not None:
+        # nanoGPT moved from the tanh GELU to the exact one; the difference is slight.
+        known = layout.switches | (
+            {"activation": "gelu"} if layout.name == "GPT-2" and "from_nanogpt" in settings else {}
+        )
+        hints.insert(0, (known, f"the known {layout.name} layout"))
+    for values, evidence in hints:
+        for name, switch in switches.items():
+            value = values.get(name)
+            if value is not None and len(switch.options) > 1 and (name != "heads" or value in switch.options):
+                switches[name] = switch.preferring(value, evidence)
+
+    for name, switch in switches.items():
+        if (value := getattr(given, name, None)) is not None:
+            if name in ("heads", "positions", "norm_type") and value not in switch.options:
+                allowed = ", ".join(map(str, sorted(switch.options)))
+                raise InputError(f"{flag(name)} is {value}, but the checkpoint's tensors allow only: {allowed}.")
+            switches[name] = Switch([math.sqrt(anatomy.width) if value == "sqrt" else value], flag(name))
+    return switches
+
+
+def _from_tensors(anatomy: Anatomy) -> Switches:
+    wiring, norms, tables = anatomy.wirings.options[0], anatomy.norms.options[0], anatomy.tables.options
+    all_norms = [*anatomy.outer_norms.values(), *(part for part in anatomy.blocks[0].values() if not part.is_matrix)]
+    has_table = [option.positions is not None for option in tables]
+    unsaved = (
+        [] if all(has_table) else sorted(UNSAVED, key=lambda kind: anatomy.constants.rotary and "rotary" not in kind)
+    )
+    switches = {
+        "tables": _roles(anatomy.tables),
+        "norms": _roles(anatomy.norms),
+        "wiring": _roles(anatomy.wirings),
+        "heads": _heads(anatomy),
+        "qkv_order": Switch(list(QKV_ORDERS)),
+        "qkv_layout": Switch(list(QKV_LAYOUTS[:: -1 if anatomy.listed_heads else 1])),
+        "kv_sharing": Switch(list(KV_SHARING)),
+        "gate_order": Switch(list(GATE_ORDERS)),
+        "activation": Switch(list(ACTIVATIONS)).preferring("silu" if wiring.gated else "gelu", None),
+        "norm_placement": Switch(list(PLACEMENTS[:: 1 if norms.final else -1])),
+        "norm_type": Switch(list(NORM_TYPES)).preferring("rms" if wiring.gated else "layer", None),
+        "norm_eps": Switch(list(EPSILONS), USUAL),
+        "final_norm_eps": Switch([None, *EPSILONS], USUAL),
+        "embedding_scale": Switch([1.0, math.sqrt(anatomy.width)]),
+        "positions": Switch([TABLE] * any(has_table) + unsaved, SHAPES if has_table[0] else None),
+        "theta": Switch(list(THETAS)),
+        "attention_scale": Switch(list(ATTENTION_SCALES)),
+    }
+    if any(norm.bias is not None for norm in all_norms):
+        switches["norm_type"] = Switch(["layer", "layer-unbiased"], "the norms have biases")
+    if order := named_order(wiring):
+        switches["qkv_order"] = switches["qkv_order"].preferring(order, NAMES)
+    if wiring.qkv[0].endswith("in_proj_weight"):
+        for name, value in {"qkv_order": "qkv", "qkv_layout": "blocks", "attention_scale": "head"}.items():
+            switches[name] = switches[name].preferring(value, "nn.MultiheadAttention's layout")
+    if len(wiring.up) == 2 and sum(gates := [suggests(slot.rpartition("mlp")[2], "gate") for slot in wiring.up]) == 1:
+        switches["gate_order"] = switches["gate_order"].preferring(GATE_ORDERS[gates.index(True)], NAMES)
+    return switches
+
+
+def _roles(ranked: Ranked[Any]) -> Switch:
+    return Switch(ranked.options, SHAPES if len(ranked.options) == 1 else NAMES if ranked.named else None)
+
+
+def _heads(anatomy: Anatomy) -> Switch:
+    if anatomy.listed_heads:
+        return Switch([anatomy.listed_heads], "the list of heads")
+    sizes = {(wiring.query_size, wiring.key_size) for wiring in anatomy.wirings.options}
+    counts = {
+        queries // size for queries, keys in sizes for size in range(1, keys + 1) if queries % size == keys % size == 0
+    }
+    usual = max(4, anatomy.width / 64)
+    return Switch(sorted(counts, key=lambda count: (anatomy.width < 4 * count, abs(math.log(count / usual)), count)))
+
+
+def variations(switches: Switches, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Every combination of these switches' options, likeliest first."""
+    ranked = itertools.product(*(enumerate(switches[name].options, start=1) for name in names))
+    ordered = sorted(ranked, key=lambda options: math.prod(rank for rank, _ in options))
+    return [{name: value for name, (_, value) in zip(names, options, strict=True)} for options in ordered]
+
+
+def first_choice(switches: Switches, anatomy: Anatomy) -> Choice:
+    choice = Choice(**{name: switch.options[0] for name, switch in switches.items()})
+    for changes in variations(switches, ("heads", "qkv_order", "positions", "tables")):
+        if choice.but(**changes).is_possible(anatomy):
+            return choice.but(**changes)
+    raise InputError(
+        f"The flags {', '.join(pinned(switches))} do not fit the checkpoint's shapes: {choice.wiring.query_size} query "
+        f"and {choice.wiring.key_size} key features in {choice.heads} heads. Rotary heads must have an even size."
+    )
+
+
+def pinned(switches: Switches) -> list[str]:
+    return [flag(name) for name, switch in switches.items() if switch.evidence == flag(name)]
+
+
+def describe(name: str, value: Any) -> str:
+    return f"{name.replace('_', ' ')} {show(value)}"
+
+
+def show(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,163 @@
+"""A tokenizer that gives the source's ids."""
+
+import codecs
+import copy
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import AddedToken, Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ..errors import InputError
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..publishing.card import public_name
+from ..text.reading import read_text
+from ..text.tokenizer import END_OF_TEXT, embedding_rows, load_tokenizer, start_token_id
+from .contents import token_tables
+from .sources import SUFFIXES, Source, read_json
+from .unpickling import open_saved
+
+TokenizerSource = str | os.PathLike[str] | PreTrainedTokenizerBase
+MOST_PADDING = 128  # rows; a large vocabulary may also be rounded up by a fiftieth
+MOST_MARKERS = 16  # such as <pad>, in a table of characters
+GPT2_TOKENS = 50257
+# Named as the unknown token but absent, so that encoding a stray character fails with this and does not drop it.
+UNKNOWN = "a character that this model was not trained on"
+MARKER_ROLES = {"eos_token": ("eos", "endoftext", "end", "/s"), "bos_token": ("bos", "sos", "s"), "pad_token": ("pad",)}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: PreTrainedTokenizerBase
+    origin: str  # names no path, since the model card repeats it
+    is_guess: bool = False  # a text's characters, which do not fill the embedding
+
+
+def find_vocabulary(given: TokenizerSource | None, source: Source, text: list[Path], rows: int) -> Vocabulary | None:
+    if isinstance(given, PreTrainedTokenizerBase):
+        return _fitting(Vocabulary(copy.deepcopy(given), "the tokenizer given"), rows)
+    if given is not None:
+        if not isinstance(given, str | os.PathLike):
+            raise InputError(
+                f"tokenizer= is a {type(given).__name__}; it must be a path, a Hub id or a Transformers tokenizer."
+            )
+        return _from_name(os.path.expanduser(given), rows)
+    if tables := [table for table in source.contents.token_tables if _is_characters(table) and _fits(len(table), rows)]:
+        return Vocabulary(_character_tokenizer(max(tables, key=len)), "the character table in the checkpoint")
+    if source.tokenizer is not None:
+        return _from_name(source.tokenizer, rows)
+    return _from_text(text, rows) if text else None
+
+
+def _from_name(name: str, rows: int) -> Vocabulary:
+    path = Path(name)
+    suffix, origin = path.suffix.lower(), public_name(name)
+    if path.is_file() and suffix in SUFFIXES:
+        with open_saved(path) as saved:
+            tables = token_tables(saved)
+    elif path.is_file() and suffix != ".json":
+        return _from_text([path], rows)
+    elif path.is_file() and not (isinstance(saved := read_json(path), dict) and isinstance(saved.get("model"), dict)):
+        tables = token_tables(saved)
+    else:
+        return _fitting(Vocabulary(load_tokenizer(name), origin), rows)
+
+    if not (characters := list(filter(_is_characters, tables))):
+        problem = (
+            "holds words or pieces, but not the rules that split text into them" if tables else "has no character table"
+        )
+        raise InputError(f"{name} {problem}. Give --tokenizer a tokenizer.json, a Hub id or the training text.")
+    return _fitting(Vocabulary(_character_tokenizer(max(characters, key=len)), origin), rows)
+
+
+def _from_text(files: list[Path], rows: int) -> Vocabulary:
+    """The tutorials' `sorted(set(text))`."""
+    characters = set().union(*map(read_text, files))
+    # Python's usual `open` keeps a byte order mark as a character, and some authors keep carriage returns too.
+    contents = [file.read_bytes() for file in files] if len(characters) < rows else []
+    mark = {"\ufeff"} if any(content.startswith(codecs.BOM_UTF8) for content in contents) else set()
+    returns = {"\r"} if any(b"\r" in content for content in contents) else set()
+    variants = (characters | extra for extra in (mark, returns, mark | returns))
+    characters = next((variant for variant in variants if len(variant) == rows), characters)
+    origin = f"the sorted characters of {', '.join(file.name for file in files[:3])}"
+    return _fitting(Vocabulary(_character_tokenizer(sorted(characters)), origin, len(characters) < rows), rows)
+
+
+def _is_characters(table: list[str]) -> bool:
+    markers = [token for token in table if len(token) != 1]
+    is_marked = all(token[:1] in ("<", "[") for token in markers)
+    return is_marked and len(markers) <= min(MOST_MARKERS, len(table) - 2)
+
+
+def _fits(tokens: int, rows: int) -> bool:
+    return 0 <= rows - tokens < max(MOST_PADDING, rows // 50)
+
+
+def _fitting(vocabulary: Vocabulary, rows: int) -> Vocabulary:
+    tokens = embedding_rows(vocabulary.tokenizer) if len(vocabulary.tokenizer) else 0
+    if not tokens or not _fits(tokens, rows):
+        raise misfit(vocabulary.origin, tokens, rows)
+    return vocabulary
+
+
+def misfit(origin: str, tokens: int, rows: int) -> InputError:
+    return InputError(
+        f"The tokenizer ({origin}) has {tokens:,} tokens, but the model's embedding has {rows:,} rows. "
+        f"Give the one that the model was trained with: {tokenizer_advice(rows)}."
+    )
+
+
+def tokenizer_advice(rows: int) -> str:
+    if _fits(GPT2_TOKENS, rows):
+        return "--tokenizer openai-community/gpt2, if it used GPT-2's BPE"
+    return "--tokenizer with the whole training text, a meta.pkl, a tokenizer.json or a Hub id"
+
+
+def is_rounded_up(tokens: int, rows: int) -> bool:
+    return any(rows == -(-tokens // multiple) * multiple for multiple in (8, 16, 32, 64, 128))
+
+
+def _character_tokenizer(tokens: list[str]) -> PreTrainedTokenizerBase:
+    markers = {token.strip("<>[]|").lower(): token for token in tokens if len(token) > 1}
+    backend = Tokenizer(
+        models.BPE({token: i for i, token in enumerate(tokens)}, [], unk_token=markers.get("unk", UNKNOWN))
+    )
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(list(markers.values()))
+    roles = {role: markers[name] for role, names in MARKER_ROLES.items() for name in names if name in markers}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+        **roles,
+    )
+
+
+def fit_together(model: TinyGPTForCausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Set the special tokens, adding none, and keep the rows beyond the tokenizer from being sampled."""
+    vocabulary, tokens = tokenizer.get_vocab(), embedding_rows(tokenizer)
+    if tokenizer.eos_token is None and END_OF_TEXT in vocabulary:
+        tokenizer.add_special_tokens({"eos_token": END_OF_TEXT})
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or _stand_in_for_padding(model, tokenizer)
+    tokenizer.model_max_length = model.config.max_position_embeddings
+
+    settings = model.generation_config
+    model.config.bos_token_id, model.config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    start = start_token_id(tokenizer)
+    settings.bos_token_id = vocabulary.get("\n", 0) if start is None else start  # where the tutorials start a sample
+    settings.eos_token_id = tokenizer.eos_token_id
+    # Told of a stand-in, `generate` would mask that character in a prompt that comes without a mask.
+    settings.pad_token_id = tokenizer.eos_token_id
+    settings.suppress_tokens = list(range(tokens, model.config.vocab_size)) or None
+
+
+def _stand_in_for_padding(model: TinyGPTForCausalLM, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The token that the model expects least, since collators drop the labels of padding. It stays ordinary text."""
+    ids = torch.tensor(sorted(tokenizer.get_vocab().values()))
+    expected = model(ids[:: max(1, len(ids) // 128), None], use_cache=False).logits[:, 0, ids].softmax(dim=-1)
+    token = str(tokenizer.convert_ids_to_tokens(int(ids[expected.log().mean(dim=0).argmin()])))
+    tokenizer.add_tokens([AddedToken(token, special=False, normalized=False)])
+    return token
