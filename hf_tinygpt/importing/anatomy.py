@@ -8,7 +8,7 @@ from ..errors import InputError
 from .blocks import Block, Stack, check_alike, join_heads, possible_stacks, unused_template
 from .constants import Constants, find_constants
 from .contents import Contents
-from .parts import Part, find_parts, find_width, is_named_bias, listed, parent, unsupported
+from .parts import Part, find_parts, find_width, is_named_bias, listed, unsupported
 from .roles import Norms, Ranked, Tables, Wiring, rank_norms, rank_tables, rank_wirings
 
 
@@ -71,12 +71,10 @@ def _read_stack(stack: Stack, width: int, constants: Constants) -> Anatomy:
     vectors = [part for part in outside if not part.is_matrix]
     biases = [part for part in vectors if len(part.weight) != width or is_named_bias(part)]
     norms = [part for part in vectors if part not in biases]
-    if orphans := [
-        part
-        for part in biases
-        if len(part.weight) not in {max(m.weight.shape) for m in matrices} | {len(m.weight) for m in matrices}
-    ]:
-        raise InputError(f"{orphans[0]} belongs to no weight: {parent(orphans[0].name)}.weight may be missing.")
+    table_sizes = {matrix.weight.numel() // width for matrix in matrices}
+    for part in biases:
+        if len(part.weight) not in table_sizes:
+            raise InputError(f"{part} belongs to no weight, so one is missing. Save the whole state dict again.")
     sinusoids = [Part(name, table) for name, table in constants.sinusoids.items()]
     if any(not table.weight.equal(sinusoids[0].weight) for table in sinusoids):
         raise unsupported(f"There are several different position tables: {listed(sinusoids)}.")

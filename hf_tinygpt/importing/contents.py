@@ -44,12 +44,13 @@ def read_contents(saved: Any, name: str) -> Contents:
     everything = list(_walk(saved))
     models = [_module_tensors(value, name) for value in _outermost_modules(everything)]
     models += [(tensors, {}) for _, value in everything if (tensors := _mapped_tensors(value))]
-    tensors, unsaved = max(models, key=lambda model: sum(t.numel() for t in model[0].values()), default=({}, {}))
-    if sum(len(tensor.shape) >= 2 for tensor in tensors.values()) < 3:
+    models = [model for model in models if sum(len(tensor.shape) >= 2 for tensor in model[0].values()) >= 4]
+    if not models:
         raise InputError(
             f"{name} holds no model: it has no mapping of names to a decoder's tensors. "
             'Save one with torch.save(model.state_dict(), "model.pt").'
         )
+    tensors, unsaved = max(models, key=lambda model: sum(tensor.numel() for tensor in model[0].values()))
     if len(tensors) > MAX_TENSORS:
         raise InputError(f"{name} has {len(tensors):,} tensors; the limit is {MAX_TENSORS:,}.")
     dtypes = (tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2)
@@ -88,7 +89,7 @@ def token_tables(saved: Any) -> list[list[str]]:
         fields = _fields(value)
         if all(type(index) is int for index in fields.values()):
             fields = {index: token for token, index in fields.items()}
-        tokens = [fields.get(index) for index in range(len(fields))]
+        tokens = [fields.get(index, fields.get(str(index))) for index in range(len(fields))]
         if len(tokens) > 1 and all(isinstance(token, str) for token in tokens) and len(set(tokens)) == len(tokens):
             tables.append([str(token) for token in tokens])
     return tables

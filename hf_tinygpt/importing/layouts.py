@@ -59,7 +59,7 @@ LAYOUTS = (
         _FUSED | {"activation": "gelu", "norm_placement": "post"},
     ),
     Layout(
-        "Karpathy's lecture",  # its scale changed from the width's to the head's under the same names
+        "ng-video-lecture",  # its scale changed from the width's to the head's under the same names
         _names("", "token_embedding_table position_embedding_table", "ln_f lm_head")
         | _names("blocks.N.sa.heads.N.", "key query value")
         | _names("blocks.N.", "", "sa.proj ffwd.net.0 ffwd.net.2 ln1 ln2"),

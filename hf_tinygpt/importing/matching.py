@@ -48,7 +48,8 @@ SEARCH_WORK = 1.5e10  # parameters x trials, before a model is refused
 TRIALS = (300, 4000)
 ROUND = 100  # trials before the slight switches and the numbers get their first turn
 WIRINGS_COMPARED = 4
-GAIN = 0.9
+GAIN = 0.9  # a smaller fall in the error is as likely to be chance
+FIT_STEP, FIT_GAIN = 0.05, 0.8
 NEAR = 0.1  # an error, as a share of the logits' spread, that a slight switch could explain
 MATERIAL = 100  # times the tolerance
 # Where a mismatch lies, and the switches worth showing for it.
@@ -136,7 +137,7 @@ class Matcher:
         while True:
             choice = search.descend(choice, axes, trials, GAIN, goal)
             if choice is not refined:
-                # The search goes on from the unrefined choice: an epsilon tuned to make up for another fault would hide that fault.
+                # The search goes on from the unrefined choice: an epsilon tuned to another fault would hide it.
                 refined = choice
                 best = min(best, self._refine(search, probe, choice, numbers, near), key=search.score)
             if search.score(best) <= self.goal or 2 * trials > budget:
@@ -147,28 +148,36 @@ class Matcher:
         if search.score(choice) < near:
             choice = search.descend(choice, SLIGHT_AXES, ROUND // 2, GAIN, self.goal)
             choice = search.descend(choice, [("final_norm_eps", "norm_eps"), *SLIGHT_AXES], ROUND, GAIN, self.goal)
-        for name in (*numbers, "norm_eps"):
+        free = [name for name in (*numbers, "norm_eps") if len(self.switches[name].options) > 1]
+        # Together first, since two can be off at once; then alone, since one may have too little effect to solve for.
+        for names in (free, *([name] for name in free)):
             if search.score(choice) > self.goal:
-                choice = self._fit(search, probe, choice, name)
+                choice = self._fit(search, probe, choice, [name for name in names if name in choice.in_effect()])
         return choice
 
-    def _fit(self, search: Search, probe: Probe, choice: Choice, name: str) -> Choice:
-        """Solve for a number that no list holds, by Gauss-Newton steps on its logarithm. Keep it only if it is exact."""
-        value = choice.in_effect().get(name)
-        if value is None or len(self.switches[name].options) == 1 or not search.allows(choice.but(**{name: value * 2})):
-            return choice
-        error = math.inf
-        for _ in range(8):
-            residual = probe.residual(choice.but(**{name: value})).flatten()
+    def _fit(self, search: Search, probe: Probe, choice: Choice, names: list[str]) -> Choice:
+        """Solve for numbers that no list holds, by Gauss-Newton steps on their logarithms. Keep only a match."""
+
+        def scaled(start: Choice, steps: dict[str, float]) -> Choice:
+            return start.but(**{name: start.in_effect()[name] * math.exp(step) for name, step in steps.items()})
+
+        fitted, error = choice, math.inf
+        while names:
+            residual = probe.residual(fitted).flatten()
             earlier, error = error, _root_mean_square(residual)
-            if not error < GAIN * earlier:
+            if not error < FIT_GAIN * earlier:
                 break
-            slope = (probe.residual(choice.but(**{name: value * math.exp(0.05)})).flatten() - residual) / 0.05
-            value *= math.exp(float((-(slope @ residual) / (slope @ slope)).nan_to_num().clamp(-1.5, 1.5)))
+            moved = [probe.residual(scaled(fitted, {name: FIT_STEP})).flatten() for name in names]
+            slopes = (torch.stack(moved, dim=1) - residual[:, None]).nan_to_num() / FIT_STEP
+            steps = torch.linalg.lstsq(slopes, -residual[:, None]).solution.flatten().nan_to_num().clamp(-1.5, 1.5)
+            fitted = scaled(fitted, dict(zip(names, steps.tolist(), strict=True)))
         if not error <= self.goal:
             return choice
-        roundings = [choice.but(**{name: float(f"{value:.{digits}g}")}) for digits in range(1, 8)]
-        return next(rounded for rounded in roundings if search.score(rounded) <= 2 * search.score(roundings[-1]))
+        for name in names:
+            value = getattr(fitted, name)
+            roundings = (fitted.but(**{name: float(f"{value:.{digits}g}")}) for digits in range(1, 8))
+            fitted = next((rounded for rounded in roundings if search.score(rounded) <= 1.5 * error), fitted)
+        return fitted
 
     def _alternatives(self, search: Search, choice: Choice) -> list[tuple[str, Choice]]:
         return [

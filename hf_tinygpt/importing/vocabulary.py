@@ -112,7 +112,7 @@ def misfit(origin: str, tokens: int, rows: int) -> InputError:
 def tokenizer_advice(rows: int) -> str:
     if _fits(GPT2_TOKENS, rows):
         return "--tokenizer openai-community/gpt2, if it used GPT-2's BPE"
-    return "--tokenizer with the whole training text, a meta.pkl, a tokenizer.json or a Hub id"
+    return "--tokenizer FILE|NAME (the whole training text, a meta.pkl, a tokenizer.json or a Hub id)"
 
 
 def is_rounded_up(tokens: int, rows: int) -> bool:

@@ -1,13 +1,13 @@
-"""The three tutorial decoders, against figures computed with their original code."""
+"""The three tutorial decoders, imported from their bare state dicts, against figures computed with their original code."""
 
-import re
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
+from hf_tinygpt import InputError, TinyGPTConfig
+from hf_tinygpt.importing.run import import_model
 
 FOLDERS = Path(__file__).parent / "reference"
 # Preset, vocabulary, context, width, heads, and whatever else the preset does not derive.
@@ -18,42 +18,19 @@ CASES = {
     "lecture": ("lecture", 53, 12, 24, 3, {}),
     "lecture-ragged": ("lecture", 37, 9, 22, 4, {}),
 }
-RENAMES = {
-    r"^(token_embedding_table|wemb)": "model.embed_tokens",
-    r"^(pos(ition)?_embedding_table|wpos)": "model.embed_positions",
-    r"^(layernorm|ln_f)": "model.norm",
-    r"^out": "lm_head",
-    r"^transformer\.0": "model.embedding_norm",
-    r"^transformer\.(\d)": lambda match: f"model.layers.{int(match[1]) - 1}",
-    r"^(tf)?blocks": "model.layers",
-    r"layernorm1|ln1|att_norm": "attention_norm",
-    r"layernorm2|ln2|ff_norm": "mlp_norm",
-    r"(sa|sa_heads|attention)\.proj(ection)?": "self_attn.o_proj",
-    r"attention\.QKV|(sa|sa_heads)\.heads\.\d\.\w+": "self_attn.qkv_proj",
-    r"(ffwd|feed_forward)\.(net\.0|emb)": "mlp.up_proj",
-    r"(ffwd|feed_forward)\.(net\.2|proj)": "mlp.down_proj",
-}
-
-
-def our_weights(source):
-    parts = {}
-    queries_keys_values = sorted(source, key=lambda name: (".value" in name, ".key" in name, name))
-    for name in queries_keys_values:
-        if not name.endswith(("tril", "mask")):
-            ours = name
-            for pattern, replacement in RENAMES.items():
-                ours = re.sub(pattern, replacement, ours)
-            parts.setdefault(ours, []).append(source[name])
-    return {name: torch.cat(tensors) for name, tensors in parts.items()}
 
 
 def test_every_folder_is_a_case():
     assert {folder.name for folder in FOLDERS.iterdir()} == set(CASES)
 
 
-@pytest.fixture(params=[(name, attention) for name in CASES for attention in ("sdpa", "eager")], ids="-".join)
-def case(request):
-    name, attention = request.param
+def imported(name):
+    preset, *_, heads, _ = CASES[name]
+    return import_model(FOLDERS / name / "checkpoint.pt", heads=heads if preset == "femto" else None)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_import_is_the_preset(name):
     preset, vocabulary, context, width, heads, others = CASES[name]
     config = TinyGPTConfig.from_preset(
         preset,
@@ -62,11 +39,29 @@ def case(request):
         hidden_size=width,
         num_attention_heads=heads,
         num_hidden_layers=2,
-        attn_implementation=attention,
         **others,
     )
-    model = TinyGPTForCausalLM(config).eval()
-    model.load_state_dict(our_weights(torch.load(FOLDERS / name / "checkpoint.pt", weights_only=True)))
+    result = imported(name)
+    assert (result.status, result.model.config.to_dict()) == ("inferred", config.to_dict())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_verifies_it_with_no_flag(name):
+    result = import_model(FOLDERS / name / "checkpoint.pt", reference=FOLDERS / name / "reference.safetensors")
+    assert (result.status, result.model.config.to_dict()) == ("verified", imported(name).model.config.to_dict())
+    assert result.max_error < 1e-5
+
+
+def test_femto_does_not_show_its_heads():
+    with pytest.raises(InputError, match=r"or set --heads\."):
+        import_model(FOLDERS / "femto" / "checkpoint.pt")
+
+
+@pytest.fixture(params=[(name, attention) for name in CASES for attention in ("sdpa", "eager")], ids="-".join)
+def case(request):
+    name, attention = request.param
+    model = imported(name).model
+    model.set_attn_implementation(attention)
     return model, load_file(FOLDERS / name / "reference.safetensors")
 
 
