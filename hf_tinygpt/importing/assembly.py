@@ -46,10 +46,14 @@ def assemble(
     return model.eval()
 
 
-def take_ownership(model: TinyGPTForCausalLM) -> None:
-    """Give each tensor memory of its own, apart from the source's and from the other layers'."""
+def take_ownership(model: TinyGPTForCausalLM, borrowed: bool) -> None:
+    """Give each tensor memory of its own. If the source's tensors are not `borrowed` from a caller, most can stay."""
+    taken = set()
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+        storage = tensor.untyped_storage()
+        if borrowed or storage.data_ptr() in taken or storage.nbytes() != tensor.nbytes or not tensor.is_contiguous():
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+        taken.add(storage.data_ptr())
 
 
 def _neutral(shape: torch.Size, leaf: str) -> Tensor:

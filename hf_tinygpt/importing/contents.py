@@ -37,6 +37,7 @@ class Contents:
     settings: dict[str, Any] = field(default_factory=dict)
     token_tables: list[list[str]] = field(default_factory=list)
     rounded_to: torch.dtype | None = None  # the weights' type, if it is coarser than float32
+    borrowed: bool = True  # the tensors' memory is the caller's
 
 
 def read_contents(saved: Any, name: str) -> Contents:

@@ -1,7 +1,8 @@
 """Settle the switches by the loss on the user's text, where there are no logits to match."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,8 @@ AXES: list[Axis] = [
     ("embedding_scale",),
     ("tables", "positions"),
     ("positions", "heads"),
+    ("positions", "theta"),
+    ("heads", "attention_scale"),
     ("qkv_order",),
     ("qkv_layout", "heads"),
     ("norms",),
@@ -41,7 +44,7 @@ COMMON_OPTIONS = {
 }
 WIRINGS_COMPARED = 6
 WINDOW = 64
-SHORT_WINDOW = 32  # where the context is not known
+SHORT_WINDOW = 16  # where the context is not known; past it, a wrong theta can beat the right one
 LONGEST_GUESSED_CONTEXT = 256
 MIN_TOKENS = 500
 ROUND_WORK, ROUND_TOKENS = 1.4e9, (64, 512)  # parameters x tokens of a first look; a close call gets more
@@ -49,6 +52,9 @@ MOST_WORK, MOST_TOKENS = 6e10, (1024, 32768)
 SEARCH_WORK, TRIALS = 1e11, (40, 600)  # parameters x tokens x trials
 SIGNIFICANT = 3.5  # standard errors; a search makes some fifty comparisons
 MATERIAL = 0.05  # root mean square change of a token's loss, in nats: a divergence of about 0.001 nats
+CLEAR = 0.03  # nats
+FAIR_SHARE = 0.3  # on small models of Shakespeare, true choices gave 0.35 or more, and false ones 0.17
+DOUBTS_FOLLOWED = 6
 LEARNED = 0.9  # the most that a working model's loss can be, as a share of the unigram loss
 
 
@@ -67,6 +73,14 @@ class Gap:
     @property
     def is_material(self) -> bool:
         return math.hypot(self.mean, self.spread) > MATERIAL
+
+    @property
+    def rules_out_rival(self) -> bool:
+        """Against the true model, a rival loses by their divergence, which is about half the variance of the gap.
+
+        A gap far below that means that the truth lies between the two, or elsewhere.
+        """
+        return self.is_significant and self.mean > min(CLEAR, FAIR_SHARE * self.spread**2 / 2)
 
 
 def _gap(rival: Tensor, ours: Tensor) -> Gap:
@@ -131,14 +145,25 @@ class Judge:
     def settle(self) -> tuple[Choice, dict[str, str]]:
         """The choice, and the evidence for each switch that the text had a say in."""
         choice = self._climb(first_choice(self.switches, self.anatomy))
-        for _ in range(3):  # two switches can hide each other's effect
-            further = self.search.descend(choice, AXES, self.trials, gain=0.97)
-            if further is choice or not self._beats(further, choice):
+        for _ in range(4):  # two switches can hide each other's effect
+            better = next((other for other in self._leaps(choice) if self._beats(other, choice)), None)
+            if better is None:
                 break
-            choice = self._climb(further)
+            choice = self._climb(better)
         self._check_learned(choice)
         evidence = {name: found for name in self.switches if (found := self._evidence(name, choice))}
         return choice, evidence
+
+    def _leaps(self, choice: Choice) -> Iterator[Choice]:
+        yield self.search.descend(choice, AXES, self.trials, gain=0.97)
+        doubts = ((name, rival) for name in self.switches for rival in self._doubts(name, choice))
+        for name, rival in itertools.islice(doubts, DOUBTS_FOLLOWED):
+            yield self._climb(rival, held=name)
+
+    def _doubts(self, name: str, choice: Choice) -> list[Choice]:
+        """The rivals that predict otherwise, and that the text does not rule out."""
+        gaps = ((rival, self.compare(rival, choice)) for rival in self._rivals(name, choice))
+        return [rival for rival, gap in gaps if gap.is_material and not gap.rules_out_rival]
 
     def _beats(self, rival: Choice, choice: Choice) -> bool:
         gap = self.compare(rival, choice)
@@ -148,11 +173,12 @@ class Judge:
         changes = self.search.changes(choice, (name,))
         return [choice.but(**change) for change in changes[: WIRINGS_COMPARED if name == "wiring" else None]]
 
-    def _climb(self, choice: Choice) -> Choice:
+    def _climb(self, choice: Choice, held: str | None = None) -> Choice:
         """Take the most promising single change that proves better, until none does."""
         visited = {choice.identity()}
         while True:
-            rivals = sorted((r for name in self.switches for r in self._rivals(name, choice)), key=self.search.score)
+            free = (name for name in self.switches if name != held)
+            rivals = sorted((r for name in free for r in self._rivals(name, choice)), key=self.search.score)
             better = next((r for r in rivals if r.identity() not in visited and self._beats(r, choice)), None)
             if better is None:
                 return choice
@@ -165,19 +191,16 @@ class Judge:
         gaps = [(self.compare(rival, choice), getattr(rival, name)) for rival in self._rivals(name, choice)]
         if not gaps:
             return prior
-        open_calls = [
-            (gap, other) for gap, other in gaps if gap.is_material and not (gap.is_significant and gap.mean > 0)
-        ]
-        if open_calls and prior is None:
-            gap, other = open_calls[0]
+        if prior is None and (doubts := self._doubts(name, choice)):
+            gap, other = self.compare(doubts[0], choice), getattr(doubts[0], name)
             raise InputError(
                 f"The text cannot settle between {describe(name, value)} and {describe(name, other)}: their losses "
-                f"differ by {abs(gap.mean):.4f} nats over {gap.tokens:,} tokens, but their predictions differ. Give "
+                f"differ by only {abs(gap.mean):.4f} nats over {gap.tokens:,} tokens, but their predictions differ. Give "
                 f"--reference{'' if name in ROLES else f', or {flag(name)}'}."
             )
         gap, other = min(gaps, key=lambda pair: pair[0].mean)
         rival = "the next best" if name in ROLES else show(other)
-        if gap.is_significant and gap.mean > 0:
+        if gap.rules_out_rival:
             found = f"lowest loss, by {gap.mean:.3f} nats over {rival}"
         else:
             found = (
@@ -210,14 +233,19 @@ class Judge:
     def useful_context(self, choice: Choice) -> int:
         """The longest window, in powers of two, whose end is predicted no worse than with half of it."""
         model = assemble(self.anatomy, choice, LONGEST_GUESSED_CONTEXT)
-        context = 8
+        context = SHORT_WINDOW // 2
         while context < LONGEST_GUESSED_CONTEXT:
             self.on_trial()
-            windows, end = sample_windows(self.ids, 2 * context, self.windows.numel() // 2), context // 2
+            windows, end = sample_windows(self.ids, 2 * context, self.windows.numel() // 3), context // 2
             gap = _gap(token_losses(model, windows)[:, -end:], token_losses(model, windows[:, context:])[:, -end:])
-            if gap.mean > 0 and gap.is_significant:
+            if gap.mean > CLEAR and gap.is_significant:
                 break
             context *= 2
+        if context < SHORT_WINDOW:
+            raise InputError(
+                f"The checkpoint does not show its context, and windows of {SHORT_WINDOW} tokens are already too long "
+                "for it. Give --context."
+            )
         return context
 
 

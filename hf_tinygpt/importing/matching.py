@@ -42,11 +42,11 @@ ATTENTION_AXES: list[Axis] = [
 SLIGHT_AXES: list[Axis] = [("norm_eps", "embedding_scale"), ("activation",), ("norm_type",)]
 
 PROBE_VOCABULARY = 256  # the head of a 124M model is a third of it, and a few logits tell as much as all
-PROBE_WORK = 2e9  # parameters x tokens in one trial
+PROBE_WORK = 1e9  # parameters x tokens in one trial
 PROBE_TOKENS = (24, 128)
 SEARCH_WORK = 1.5e10  # parameters x trials, before a model is refused
-TRIALS = (300, 4000)
-ROUND = 100  # trials before the slight switches and the numbers get their first turn
+TRIALS = (200, 3200)
+ROUND = 50  # trials before the slight switches and the numbers get their first turn
 WIRINGS_COMPARED = 4
 GAIN = 0.9  # a smaller fall in the error is as likely to be chance
 FIT_STEP, FIT_GAIN = 0.05, 0.8
@@ -114,40 +114,40 @@ class Matcher:
         length = min(searched.ids.shape[1], tokens)
 
         first = Probe(anatomy, searched.part(slice(tokens), 1), self.on_trial)
+        near = NEAR * _root_mean_square(first.expected)
         by_first = Search(anatomy, self.switches, first.error, Choice.first_token_identity)
-        choice = self._solve(by_first, first, first_choice(self.switches, anatomy), FIRST_TOKEN_AXES, "embedding_scale")
+        start = first_choice(self.switches, anatomy)
+        choice = self._solve(by_first, first, start, FIRST_TOKEN_AXES, ("embedding_scale",), near)
         self._require_match(first, choice, FIRST_TOKEN_FAULT)
 
         probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
-        still_matches = NEAR * _root_mean_square(first.expected)
-        search = Search(anatomy, self.switches, probe.error, Choice.identity)
-        attention = dataclasses.replace(search, allows=lambda other: by_first.score(other) <= still_matches)
-        choice = self._solve(attention, probe, choice, ATTENTION_AXES, "attention_scale", "theta")
-        if search.score(choice) < MATERIAL * self.goal:
+        search = Search(anatomy, self.switches, probe.error, Choice.identity, lambda c: by_first.score(c) <= near)
+        nearly_matches = MATERIAL * self.goal / 10  # the slight switches are all but settled by now
+        choice = self._solve(search, probe, choice, ATTENTION_AXES, ("attention_scale", "theta"), nearly_matches)
+        if search.score(choice) < nearly_matches:
             choice = self._polish(search, choice)
         self._require_match(probe, choice, ATTENTION_FAULT)
         return self._break_ties(search, choice, searched, context_of(choice))
 
-    def _solve(self, search: Search, probe: Probe, choice: Choice, axes: list[Axis], *numbers: str) -> Choice:
-        """Search in rounds that double, and after each give the slight switches and the free numbers a turn."""
+    def _solve(
+        self, search: Search, probe: Probe, choice: Choice, axes: list[Axis], numbers: tuple[str, ...], near: float
+    ) -> Choice:
+        """Search in rounds that double. After each, fit the `numbers`, and try slight switches if the error is `near`."""
         budget = clamp(SEARCH_WORK / self.anatomy.block_parameters, TRIALS)
-        near = NEAR * _root_mean_square(probe.expected)
         trials, goal = ROUND, max(near / 10, self.goal)  # once that close, a slight switch is the likeliest fault
-        refined, best = None, choice
+        best = choice
         while True:
-            choice = search.descend(choice, axes, trials, GAIN, goal)
-            if choice is not refined:
-                # The search goes on from the unrefined choice: an epsilon tuned to another fault would hide it.
-                refined = choice
-                best = min(best, self._refine(search, probe, choice, numbers, near), key=search.score)
+            # Each round goes on from the unrefined choice: an epsilon tuned to another fault would hide that fault.
+            choice = refined = search.descend(choice, axes, trials, GAIN, goal)
+            for slight_axes in (SLIGHT_AXES, [("final_norm_eps", "norm_eps"), *SLIGHT_AXES]):
+                if search.score(refined) < near:
+                    refined = search.descend(refined, slight_axes, trials // 2, GAIN, self.goal)
+            best = min(best, self._fit_numbers(search, probe, refined, numbers), key=search.score)
             if search.score(best) <= self.goal or 2 * trials > budget:
                 return best
             trials, goal = 2 * trials, self.goal
 
-    def _refine(self, search: Search, probe: Probe, choice: Choice, numbers: tuple[str, ...], near: float) -> Choice:
-        if search.score(choice) < near:
-            choice = search.descend(choice, SLIGHT_AXES, ROUND // 2, GAIN, self.goal)
-            choice = search.descend(choice, [("final_norm_eps", "norm_eps"), *SLIGHT_AXES], ROUND, GAIN, self.goal)
+    def _fit_numbers(self, search: Search, probe: Probe, choice: Choice, numbers: tuple[str, ...]) -> Choice:
         free = [name for name in (*numbers, "norm_eps") if len(self.switches[name].options) > 1]
         # Together first, since two can be off at once; then alone, since one may have too little effect to solve for.
         for names in (free, *([name] for name in free)):

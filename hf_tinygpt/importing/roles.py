@@ -196,7 +196,7 @@ def rank_norms(block: Block, outside: list[Part]) -> Ranked[Norms]:
                 continue
             early = [name for name in rest if suggests(name, "embedding") or comes_before(outer[name], block)]
             costs[Norms(attention, mlp, embedding, final)] = (
-                _disorder([embedding, attention, mlp, final], [*inner, *outer] if not inner else inner)
+                _disorder([embedding, attention, mlp, final], inner or list(outer))
                 + (
                     suggests(attention, "second norm")
                     + (suggests(mlp, "first norm") and not suggests(mlp, "second norm"))

@@ -67,9 +67,12 @@ class Settler:
         context = self._context(self.anatomy.tables.options[0])
         judge = Judge(self.anatomy, self.switches, ids, context and context.value, self.on_trial)
         choice, evidence = judge.settle()
-        context = self._context(choice.tables) or Finding(
-            judge.useful_context(choice), "the longest window that does not raise the loss; --context sets it"
-        )
+        if (context := self._context(choice.tables)) is None:
+            longest = judge.useful_context(choice)
+            context = Finding(longest, "the longest window that does not raise the loss; --context sets it")
+            if longest // 2 > judge.length:  # longer windows show more, and half of the guess is surely inside
+                judge = Judge(self.anatomy, self.switches, ids, longest // 2, self.on_trial)
+                choice, evidence = judge.settle()
         model, findings = self._build(choice, context, evidence)
         loss = judge.loss(choice)
         verdict = (
@@ -125,7 +128,7 @@ class Settler:
             rates["embedding_dropout"] = dropout.value
 
         model = assemble(self.anatomy, choice, context.value, **rates)
-        take_ownership(model)
+        take_ownership(model, self.contents.borrowed)
         model.generation_config = GenerationConfig(do_sample=True, temperature=1.0, top_k=0)
         findings = {}
         for name, value in choice.in_effect().items():

@@ -55,7 +55,7 @@ def open_source(source: ModelSource) -> Source:
     file = _checkpoint_in(path) if path.is_dir() else path
     with open_saved(file) as saved:
         contents = read_contents(saved, str(file))
-    contents.settings = read_settings(config) | contents.settings
+    contents.settings, contents.borrowed = read_settings(config) | contents.settings, False
     return Source(contents, str(file), tokenizer=tokenizer)
 
 

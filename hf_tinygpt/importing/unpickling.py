@@ -189,7 +189,7 @@ def open_saved(path: Path) -> Iterator[Any]:
             if start.startswith(b"PK\x03\x04"):
                 yield _read_archive(zipfile.ZipFile(stream))
             elif start[4:9] == b"\0\0\0\0{":  # the end of the header's length, and the start of its JSON
-                yield load_file(path)
+                yield load_file(path, backend="pread")  # a mapped file would change under the model if rewritten
             else:
                 yield _read_pickles(stream)
         except InputError:

@@ -1,4 +1,4 @@
-"""The three tutorial decoders, imported from their bare state dicts, against figures computed with their original code."""
+"""The three tutorial decoders, imported from their bare state dicts, against their original code's figures."""
 
 from pathlib import Path
 
