@@ -36,8 +36,9 @@ class Anatomy:
         """More than one where only names tell the embedding from the position table."""
         return list(dict.fromkeys(len(tables.embedding.weight) for tables in self.tables.options))
 
-    def with_vocabulary(self, rows: int) -> Self:
-        options = [tables for tables in self.tables.options if len(tables.embedding.weight) == rows]
+    def with_vocabulary(self, rows: int, length: int = 1) -> Self:
+        """Without the readings that have another vocabulary, or too few positions for rows of this length."""
+        options = [t for t in self.tables.options if len(t.embedding.weight) == rows and t.hold(length)]
         return dataclasses.replace(self, tables=Ranked(options, self.tables.named))
 
     def norm(self, name: str, layer: int = 0) -> Part | None:

@@ -166,7 +166,7 @@ def _fuse(tensors: list[Tensor], letters: list[str], choice: Choice) -> Tensor:
     ):
         return tensors[0]  # a search would otherwise spend most of its time copying this
     groups = choice.kv_heads if choice.qkv_layout == "interleaved" else 1
-    rows = {}
+    rows: dict[str, Tensor] = {}
     for tensor, held in zip(tensors, letters, strict=True):
         sizes = [(choice.wiring.query_size if letter == "q" else choice.wiring.key_size) // groups for letter in held]
         pieces = tensor.unflatten(0, (groups, -1)).split_with_sizes(sizes, dim=1)

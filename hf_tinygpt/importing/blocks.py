@@ -159,7 +159,7 @@ def unused_template(stack: Stack) -> list[Part]:
     """The layer that nn.TransformerEncoder copied its blocks from, or a second name for a block."""
     by_name = {part.name: part for part in stack.outside}
     first_slot = min(stack.blocks[0], key=natural_order)
-    found = []
+    found: list[Part] = []
     for prefix in [name.removesuffix(first_slot) for name in by_name if name.endswith(first_slot)]:
         copy = {slot: by_name[prefix + slot] for slot in stack.blocks[0] if prefix + slot in by_name}
         is_torch_layer = ".self_attn.in_proj_weight" in copy

@@ -55,11 +55,12 @@ def _is_causal_mask(tensor: Tensor) -> bool:
 
 
 def _is_sinusoid_table(tensor: Tensor, width: int) -> bool:
-    """In every layout, position 0 is half sines of zero and half cosines of zero."""
+    """In every layout, position 0 is half sines and half cosines of zero, unless the author blanked it."""
     if tensor.ndim != 2 or tensor.shape[1] != width or len(tensor) == 0 or not tensor.is_floating_point():
         return False
     zeros, ones = int((tensor[0] == 0).sum()), int((tensor[0] == 1).sum())
-    return zeros + ones == width and abs(zeros - ones) <= 1 and float(tensor.abs().max()) <= 1
+    starts_blank = zeros == width and _near(tensor[1, :2], torch.tensor([math.sin(1), math.cos(1)])).all()
+    return bool(starts_blank or (zeros + ones == width and abs(zeros - ones) <= 1)) and float(tensor.abs().max()) <= 1
 
 
 def _rotary_frequencies(tensor: Tensor) -> Tensor | None:

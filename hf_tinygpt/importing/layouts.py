@@ -95,5 +95,10 @@ def check_complete(contents: Contents, anatomy: Anatomy) -> None:
 
 
 def _plain_names(contents: Contents, anatomy: Anatomy) -> set[str]:
-    learned = (name for name in contents.tensors if name not in anatomy.constants.names)
-    return {re.sub(r"(?<!net)\.\d+\.", ".N.", re.sub(r"^transformer\.(?=\D)", "", name)) for name in learned}
+    learned = [name.split(".") for name in contents.tensors if name not in anatomy.constants.names]
+    while (
+        len({path[0] for path in learned}) == 1 and min(map(len, learned)) > 1
+    ):  # a wrapper, such as Lightning's `model.`
+        learned = [path[1:] for path in learned]
+    names = (re.sub(r"^transformer\.(?=\D)", "", ".".join(path)) for path in learned)
+    return {re.sub(r"(?<!net)\.\d+\.", ".N.", name) for name in names}

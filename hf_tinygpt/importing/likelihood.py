@@ -121,7 +121,11 @@ class Judge:
         self.trials = clamp(SEARCH_WORK / (parameters * self.first_rows * self.length), TRIALS)
         self._losses: dict[Hashable, Tensor] = {}
         self.search = Search(
-            anatomy, self.switches, lambda c: float(self.losses(c, self.first_rows).mean()), Choice.identity
+            anatomy,
+            self.switches,
+            lambda c: float(self.losses(c, self.first_rows).mean()),
+            Choice.identity,
+            self.length,
         )
 
     def losses(self, choice: Choice, rows: int) -> Tensor:
@@ -195,8 +199,8 @@ class Judge:
             gap, other = self.compare(doubts[0], choice), getattr(doubts[0], name)
             raise InputError(
                 f"The text cannot settle between {describe(name, value)} and {describe(name, other)}: their losses "
-                f"differ by only {abs(gap.mean):.4f} nats over {gap.tokens:,} tokens, but their predictions differ. Give "
-                f"--reference{'' if name in ROLES else f', or {flag(name)}'}."
+                f"differ by only {abs(gap.mean):.4f} nats over {gap.tokens:,} tokens, but their predictions differ. "
+                f"Give --reference{'' if name in ROLES else f', or {flag(name)}'}."
             )
         gap, other = min(gaps, key=lambda pair: pair[0].mean)
         rival = "the next best" if name in ROLES else show(other)

@@ -1,6 +1,5 @@
 """Settle the switches by matching reference logits, and prove the result on rows that the search did not use."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -121,7 +120,9 @@ class Matcher:
         self._require_match(first, choice, FIRST_TOKEN_FAULT)
 
         probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
-        search = Search(anatomy, self.switches, probe.error, Choice.identity, lambda c: by_first.score(c) <= near)
+        search = Search(
+            anatomy, self.switches, probe.error, Choice.identity, length, lambda c: by_first.score(c) <= near
+        )
         nearly_matches = MATERIAL * self.goal / 10  # the slight switches are all but settled by now
         choice = self._solve(search, probe, choice, ATTENTION_AXES, ("attention_scale", "theta"), nearly_matches)
         if search.score(choice) < nearly_matches:
@@ -132,7 +133,7 @@ class Matcher:
     def _solve(
         self, search: Search, probe: Probe, choice: Choice, axes: list[Axis], numbers: tuple[str, ...], near: float
     ) -> Choice:
-        """Search in rounds that double. After each, fit the `numbers`, and try slight switches if the error is `near`."""
+        """Search in rounds that double. After each, fit the `numbers`, and if `near` try the slight switches."""
         budget = clamp(SEARCH_WORK / self.anatomy.block_parameters, TRIALS)
         trials, goal = ROUND, max(near / 10, self.goal)  # once that close, a slight switch is the likeliest fault
         best = choice

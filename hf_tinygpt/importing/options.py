@@ -53,7 +53,7 @@ class ImportOptions(Options):
     quiet: bool = option(_FILES, bool, bool, "Show no progress.", False)
 
     heads: int | None = count(_SWITCHES, 1, 2**13, "Attention heads in each block.")
-    context: int | None = count(_SWITCHES, 1, MAX_CONTEXT, "Tokens that the model sees at once.")
+    context: int | None = count(_SWITCHES, 2, MAX_CONTEXT, "Tokens that the model sees at once.")
     attention_scale: str | float | None = option(
         _SWITCHES,
         str,

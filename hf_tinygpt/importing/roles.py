@@ -58,10 +58,17 @@ class Wiring:
     mlp_size: int
     gated: bool
 
+    @property
+    def attention_slots(self) -> list[str]:
+        return [*self.qkv, self.out] if self.out else list(self.qkv)
+
+    @property
+    def mlp_slots(self) -> list[str]:
+        return [*self.up, self.down]
+
     def __str__(self) -> str:
-        groups = {"attention": [*self.qkv, self.out], "MLP": [*self.up, self.down]}
-        text = "; ".join(f"{kind} {', '.join(map(_short, filter(None, slots)))}" for kind, slots in groups.items())
-        return text + (" (transposed)" if self.transposed else "")
+        attention, mlp = (", ".join(map(_short, slots)) for slots in (self.attention_slots, self.mlp_slots))
+        return f"attention {attention}; MLP {mlp}" + (" (transposed)" if self.transposed else "")
 
 
 @dataclass(frozen=True)
@@ -77,18 +84,15 @@ class Norms:
         return ", ".join(f"{role} {_short(name)}" for role, name in vars(self).items() if name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tables:
     embedding: Part
     positions: Part | None
     head: Part | None  # None if tied
     head_bias: torch.Tensor | None
 
-    def __hash__(self) -> int:
-        return id(self)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
+    def hold(self, length: int) -> bool:
+        return self.positions is None or length <= len(self.positions.weight)
 
     def __str__(self) -> str:
         parts = {"embedding": self.embedding, "positions": self.positions}
@@ -160,7 +164,7 @@ def letters_of_matrices(wiring: Wiring, rows: list[int], order: Sequence[str]) -
 
 
 def _wiring_cost(wiring: Wiring, slots: list[str]) -> float:
-    attention, mlp = [*wiring.qkv, *filter(None, [wiring.out])], [*wiring.up, wiring.down]
+    attention, mlp = wiring.attention_slots, wiring.mlp_slots
     cost = _disorder(attention + mlp, slots) + 0.6 * wiring.transposed + 0.2 * (wiring.query_size != wiring.key_size)
     cost += sum(suggests(slot, "mlp") and not suggests(slot, "attention") for slot in attention)
     cost += sum(suggests(slot, "attention") or suggests(_leaf(slot), "q", "k") for slot in mlp)
@@ -213,46 +217,47 @@ def rank_norms(block: Block, outside: list[Part]) -> Ranked[Norms]:
 
 def rank_tables(matrices: list[Part], biases: list[Part], sinusoids: Part | None, width: int) -> Ranked[Tables]:
     """The embedding, the position table and the head. `biases` are vectors that can only be a head's."""
-    distinct: list[Part] = []
-    twins: dict[Part, Part] = {}
-    for part in matrices:
-        upright = part if part.weight.shape[1] == width else Part(part.name, part.weight.T, part.bias)
-        if twin := next((other for other in distinct if torch.equal(other.weight, upright.weight)), None):
-            twins[twin] = upright
-        else:
-            distinct.append(upright)
-
-    costs = {}
-    fits = len(distinct) <= 3 and all(part.weight.shape[1] == width for part in distinct)
-    for embedding, positions, head in dict.fromkeys(itertools.permutations([*distinct, None, None], 3)) if fits else ():
-        if embedding is None or {embedding, positions, head} - {None} != set(distinct):
-            continue
-        holders = [head] if head else [embedding, twins.get(embedding)]
-        head_biases = [part.bias for part in holders if part and part.bias is not None] + [b.weight for b in biases]
-        stray_bias = any(part.bias is not None for part in distinct if part not in holders)
-        rows = {len(tensor) for tensor in [embedding.weight, *head_biases, *([head.weight] if head else [])]}
-        if (
-            len(rows) > 1
-            or len(head_biases) > 1
-            or stray_bias
-            or (positions and sinusoids)
-            or twins.keys() - {embedding}
-        ):
-            continue
-        if head and twins:
-            continue
-        costs[Tables(embedding, positions or sinusoids, head, head_biases[0] if head_biases else None)] = (
-            _disorder([embedding, positions, head], distinct)
-            + suggests(embedding.name, "positions")
-            + (head is not None and suggests(embedding.name, "head") and not suggests(embedding.name, "embedding"))
-            + (head is not None and suggests(head.name, "positions", "embedding") and not suggests(head.name, "head"))
-            + (positions is not None and not suggests(positions.name, "positions"))
-        )
     if not matrices:
         raise unsupported("The token embedding is missing: there is no matrix outside the blocks.")
+    upright = [
+        part if part.weight.shape[1] == width else Part(part.name, part.weight.T, part.bias) for part in matrices
+    ]
+    fits = len(upright) <= 3 and all(part.weight.shape[1] == width for part in upright)
+    costs, tied_pairs = {}, []
+    for embedding, positions, head in dict.fromkeys(itertools.permutations([*upright, None, None], 3)) if fits else ():
+        if embedding is None or {embedding, positions, head} - {None} != set(upright):
+            continue
+        if tables := _tables(embedding, positions, head, biases, sinusoids):
+            costs[tables] = _disorder([embedding, positions, head], upright) + _misnamed(embedding, positions, head)
+            if head is not None and tables.head is None:
+                tied_pairs.append(tables)
     if not costs:
         raise unsupported(
             "Outside the blocks there can be an embedding, a position table and a head, "
             f"but these do not fit those roles: {listed(matrices + biases)}."
         )
+    if tied_pairs:  # two equal matrices can be nothing else
+        return Ranked([min(tied_pairs, key=costs.__getitem__)], named=True)
     return _ranked(costs)
+
+
+def _tables(
+    embedding: Part, positions: Part | None, head: Part | None, biases: list[Part], sinusoids: Part | None
+) -> Tables | None:
+    """None if the sizes or the biases do not allow these roles."""
+    output = head or embedding  # a safetensors file may keep a tied weight under the head's name alone
+    head_biases = [part.weight for part in biases] + ([] if output.bias is None else [output.bias])
+    rows = {len(tensor) for tensor in (embedding.weight, output.weight, *head_biases)}
+    stray_bias = any(part and part is not output and part.bias is not None for part in (embedding, positions))
+    if len(rows) > 1 or len(head_biases) > 1 or stray_bias or (positions and sinusoids):
+        return None
+    is_tied = torch.equal(embedding.weight, output.weight)
+    return Tables(embedding, positions or sinusoids, None if is_tied else head, next(iter(head_biases), None))
+
+
+def _misnamed(embedding: Part, positions: Part | None, head: Part | None) -> int:
+    cost = suggests(embedding.name, "positions") + (positions is not None and not suggests(positions.name, "positions"))
+    if head is not None:
+        cost += suggests(embedding.name, "head") and not suggests(embedding.name, "embedding")
+        cost += suggests(head.name, "positions", "embedding") and not suggests(head.name, "head")
+    return cost

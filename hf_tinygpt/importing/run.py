@@ -81,7 +81,8 @@ def _import(
         raise InputError("forward= calls a live module. For saved weights, pass reference=(input_ids, logits).")
     anatomy = find_anatomy(source.contents)
     reference = _find_reference(source, anatomy, given_reference, forward, options)
-    anatomy = anatomy.with_vocabulary(anatomy.vocabulary if reference is None else reference.logits.shape[-1])
+    length, rows = (1, anatomy.vocabulary) if reference is None else reference.logits.shape[1:]
+    anatomy = anatomy.with_vocabulary(rows, length)
     vocabulary = find_vocabulary(tokenizer, source, files, anatomy.vocabulary)
     ids = _text_ids(files, vocabulary) if files and vocabulary else None
 
@@ -123,8 +124,8 @@ def _find_reference(
         )
     if (stray := reference.ids[(reference.ids < 0) | (reference.ids >= rows)]).numel():
         raise InputError(f"The reference has the id {int(stray[0])}; the model's ids run from 0 to {rows - 1}.")
-    table = anatomy.with_vocabulary(rows).tables.options[0].positions
-    if table is not None and len(table.weight) < length:
+    if not anatomy.with_vocabulary(rows, length).tables.options:
+        table = anatomy.with_vocabulary(rows).tables.options[0].positions
         raise InputError(f"The reference's rows have {length} tokens, more than the position table {table} holds.")
     return reference
 

@@ -26,12 +26,16 @@ class Search:
     switches: Switches
     measure: Callable[[Choice], float]
     identity: Callable[[Choice], Hashable]  # equal for choices that `measure` cannot tell apart
+    length: int = 1  # of the rows that `measure` runs
     allows: Callable[[Choice], bool] = lambda choice: True
     scores: dict[Hashable, float] = field(default_factory=dict)
     _variations: dict[Axis, list[dict[str, Any]]] = field(default_factory=dict)
 
+    def _admits(self, choice: Choice) -> bool:
+        return choice.is_possible(self.anatomy) and choice.tables.hold(self.length) and self.allows(choice)
+
     def score(self, choice: Choice) -> float:
-        if not choice.is_possible(self.anatomy) or not self.allows(choice):
+        if not self._admits(choice):
             return math.inf
         key = self.identity(choice)
         if key not in self.scores:
@@ -46,7 +50,7 @@ class Search:
         distinct: dict[Hashable, dict[str, Any]] = {self.identity(centre): {}}
         for changes in self._variations[axis]:
             choice = centre.but(**changes)
-            if choice.is_possible(self.anatomy) and self.allows(choice):
+            if self._admits(choice):
                 distinct.setdefault(self.identity(choice), changes)
         return list(distinct.values())[1:]
 

@@ -50,7 +50,7 @@ class Settler:
             return shown
 
         if self.options.context and self.options.context < length:
-            reference, length = reference.part(slice(None), max(2, self.options.context)), self.options.context
+            reference, length = reference.part(slice(None), self.options.context), self.options.context
         matcher = Matcher(self.anatomy, self.switches, reference, self.on_trial, self._causes_of_mismatch())
         choice = matcher.settle(lambda choice: context_of(choice).value)
         model, findings = self._build(choice, context_of(choice), {})

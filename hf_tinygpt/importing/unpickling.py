@@ -117,7 +117,7 @@ class _Unpickler(pickle.Unpickler):
         self.rebuilders: dict[str, Any] = {
             "torch._utils._rebuild_tensor": lambda *view: _stored_tensor(*view[:4]),
             "torch._utils._rebuild_tensor_v2": lambda *view: _stored_tensor(*view[:4]),
-            "torch._utils._rebuild_tensor_v3": lambda *view: _stored_tensor(*view[:4], dtype=view[6]),
+            "torch._utils._rebuild_tensor_v3": lambda *view: _stored_tensor(*view[:4], *view[6:7]),
             "torch._utils._rebuild_parameter": lambda data, *_: data,
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
             "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, state: rebuild(*arguments),

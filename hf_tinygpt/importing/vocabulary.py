@@ -22,6 +22,7 @@ from .unpickling import open_saved
 TokenizerSource = str | os.PathLike[str] | PreTrainedTokenizerBase
 MOST_PADDING = 128  # rows; a large vocabulary may also be rounded up by a fiftieth
 MOST_MARKERS = 16  # such as <pad>, in a table of characters
+FEWEST_CHARACTERS = 10
 GPT2_TOKENS = 50257
 # Named as the unknown token but absent, so that encoding a stray character fails with this and does not drop it.
 UNKNOWN = "a character that this model was not trained on"
@@ -44,8 +45,10 @@ def find_vocabulary(given: TokenizerSource | None, source: Source, text: list[Pa
                 f"tokenizer= is a {type(given).__name__}; it must be a path, a Hub id or a Transformers tokenizer."
             )
         return _from_name(os.path.expanduser(given), rows)
-    if tables := [table for table in source.contents.token_tables if _is_characters(table) and _fits(len(table), rows)]:
-        return Vocabulary(_character_tokenizer(max(tables, key=len)), "the character table in the checkpoint")
+    # A short one is more likely a setting, such as vocab="char".
+    tables = [table for table in source.contents.token_tables if len(table) >= min(rows, FEWEST_CHARACTERS)]
+    if characters := list(filter(_is_characters, tables)):
+        return _from_tables(characters, "the character table in the checkpoint", rows)
     if source.tokenizer is not None:
         return _from_name(source.tokenizer, rows)
     return _from_text(text, rows) if text else None
@@ -69,7 +72,12 @@ def _from_name(name: str, rows: int) -> Vocabulary:
             "holds words or pieces, but not the rules that split text into them" if tables else "has no character table"
         )
         raise InputError(f"{name} {problem}. Give --tokenizer a tokenizer.json, a Hub id or the training text.")
-    return _fitting(Vocabulary(_character_tokenizer(max(characters, key=len)), origin), rows)
+    return _from_tables(characters, origin, rows)
+
+
+def _from_tables(tables: list[list[str]], origin: str, rows: int) -> Vocabulary:
+    closest = min(tables, key=lambda table: abs(rows - len(table)))
+    return _fitting(Vocabulary(_character_tokenizer(closest), origin), rows)
 
 
 def _from_text(files: list[Path], rows: int) -> Vocabulary:

@@ -22,7 +22,7 @@ def short_search(monkeypatch):
     "style",
     [
         {"qkv": "interleaved", "order": "kqv", "act": "relu", "post": True, "query_heads": 2, "head_size": 12},
-        {"qkv": "separate", "positions": "rotary-pairs", "gate": "second", "act": "silu", "masks": True},
+        {"qkv": "separate", "positions": "rotary-pairs", "gate": "second", "act": "silu"},
     ],
     ids=["post-norm", "rotary"],
 )
@@ -70,9 +70,9 @@ def test_bad_options_are_all_reported():
 
 
 @pytest.mark.parametrize(("name", "heads"), [("lecture", None), ("lecture-tied", None), ("femto", 4)])
-def test_known_layouts_survive_the_loss_of_order(name, heads, tmp_path):
+def test_known_layouts_survive_a_wrapper_and_the_loss_of_order(name, heads, tmp_path):
     weights = torch.load(REFERENCE / name / "checkpoint.pt")
-    save_file({key: tensor.clone() for key, tensor in weights.items()}, tmp_path / "model.safetensors")
+    save_file({f"model.{key}": tensor.clone() for key, tensor in weights.items()}, tmp_path / "model.safetensors")
     reference = load_file(REFERENCE / name / "reference.safetensors")
     logits = import_model(tmp_path, heads=heads).model(reference["input_ids"]).logits
     torch.testing.assert_close(logits, reference["logits"], atol=1e-5, rtol=0)

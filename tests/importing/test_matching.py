@@ -109,6 +109,11 @@ def test_bad_references(model, form, message):
         import_model(model.state_dict(), reference=form(*reference_of(model)))
 
 
+def test_rows_longer_than_the_vocabulary():
+    model, sizes = decoder(positions="rotary-halves", vocabulary=11, length=30), {"vocabulary": 11, "length": 30}
+    assert_same(import_model(model.state_dict(), reference=reference_of(model, **sizes)), model, **sizes)
+
+
 def test_the_context_defaults_to_the_references_and_can_be_set(model):
     rotary = decoder(positions="rotary-halves")
     reference = reference_of(rotary, length=9)

@@ -156,7 +156,8 @@ def test_padded_rows_are_never_sampled(tmp_path):
 )
 def test_a_table_in_the_checkpoint_or_in_json(source, table, tmp_path):
     reference = reference_of(source, len(CHARACTERS))
-    assert import_model({"model": source.state_dict(), **table}, reference=reference).tokenizer.get_vocab() == IDS
+    saved = {"model": source.state_dict(), "vocab_kind": "char", **table}
+    assert import_model(saved, reference=reference).tokenizer.get_vocab() == IDS
     (tmp_path / "vocab.JSON").write_text(json.dumps(table), encoding="utf-8-sig")
     assert import_model(source, tokenizer=tmp_path / "vocab.JSON").tokenizer.get_vocab() == IDS
 
