@@ -91,11 +91,12 @@ def _theta(frequencies: Tensor) -> float | None:
 
 
 def _is_bookkeeping(tensor: Tensor) -> bool:
-    """Position numbers, an empty key/value cache, the value that masks a score, or the square root of a size."""
+    """A counter, position numbers, an empty cache, the value that masks a score, or the square root of a size."""
     if tensor.numel() == 0 or (tensor.squeeze().ndim > 2 and not tensor.any()):
         return True
     if tensor.numel() == 1 and tensor.is_floating_point():
         value = float(tensor)
         square = max(value, 1 / value) ** 2 if 0 < value < math.inf else 0.0
         return value <= -1e4 or (square > 1.5 and math.isclose(square, round(square), rel_tol=1e-6))
-    return not tensor.is_floating_point() and tensor.flatten()[:64].tolist() == list(range(min(64, tensor.numel())))
+    start = tensor.flatten()[:64].tolist()
+    return not tensor.is_floating_point() and (len(start) == 1 or start == list(range(len(start))))

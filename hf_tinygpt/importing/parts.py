@@ -69,13 +69,23 @@ def find_parts(tensors: dict[str, Tensor], width: int) -> list[Part]:
     modules: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         if not tensor.is_floating_point():
-            raise InputError(f"{name} holds {tensor.dtype}. Give the model as it was before it was quantised.")
+            raise unsupported(f"{name} holds {tensor.dtype}, so it is quantised, or a mask that is not plainly causal.")
         if not torch.isfinite(tensor.sum()):
             raise InputError(f"{name} holds NaN or infinity, so training had diverged. Give an earlier checkpoint.")
         modules[parent(name)][name] = tensor.squeeze()
-    parts = [part for module in modules.values() for part in _pair(module, width)]
+    parts = [part for module in modules.values() for part in _pair(_unstack_heads(module, width), width)]
     position = {name: index for index, name in enumerate(tensors)}
     return sorted(parts, key=lambda part: position[part.name])
+
+
+def _unstack_heads(module: dict[str, Tensor], width: int) -> dict[str, Tensor]:
+    """Authors who use einsum keep heads as a first dimension. Put them side by side, as a linear layer has them."""
+    flat, bias_shapes = dict(module), set()
+    for name, tensor in module.items():
+        if tensor.ndim == 3 and width in tensor.shape[1:]:
+            flat[name] = tensor.flatten(0, 1) if tensor.shape[2] == width else tensor.transpose(0, 1).flatten(1)
+            bias_shapes.add((len(tensor), tensor[0].numel() // width))
+    return flat | {name: tensor.flatten() for name, tensor in module.items() if tuple(tensor.shape) in bias_shapes}
 
 
 def _pair(module: dict[str, Tensor], width: int) -> list[Part]:

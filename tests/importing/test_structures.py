@@ -152,7 +152,28 @@ class Annotated(nn.Module):
         return x + self.w_2(self.w_1(self.sublayer[1](x)).relu())
 
 
+class Einsum(nn.Module):
+    """Bare parameters, with the heads as a dimension."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = {"W_O": (3, 8, C), "b_O": (C,), "W_in": (C, 50), "b_in": (50,), "W_out": (50, C), "b_out": (C,)}
+        for letter in "QKV":
+            shapes |= {f"W_{letter}": (3, C, 8), f"b_{letter}": (3, 8)}
+        self.p = nn.ParameterDict({name: torch.zeros(shape) for name, shape in shapes.items()})
+        self.ln1, self.ln2 = nn.LayerNorm(C), nn.LayerNorm(C)
+        self.register_buffer("IGNORE", torch.tensor(-math.inf))
+
+    def forward(self, x):
+        p, y = self.p, self.ln1(x)
+        q, k, v = (torch.einsum("btc,hcd->bhtd", y, p[f"W_{n}"]) + p[f"b_{n}"][:, None] for n in "QKV")
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + torch.einsum("bhtd,hdc->btc", mixed, p["W_O"]) + p["b_O"]
+        return x + functional.gelu(self.ln2(x) @ p["W_in"] + p["b_in"]) @ p["W_out"] + p["b_out"]
+
+
 STRUCTURES = {
+    "einsum": lambda: Bodied(Einsum(), Einsum()),
     "torch encoder": TorchEncoder,
     "one torch layer": lambda: TorchEncoder(1, norm_first=True, activation="gelu", bias=False),
     "parallel lists": ParallelLists,
