@@ -50,6 +50,7 @@ class ImportOptions(Options):
 
     out: str | None = option(_FILES, str, path_or_name, "Folder to write the model to.", metavar="DIR")
     overwrite: bool = option(_FILES, bool, bool, "Replace an earlier model in --out.", False)
+    encoding: str | None = option(_FILES, str, str, "The text's, such as cp1251. Default: UTF-8.", metavar="NAME")
     quiet: bool = option(_FILES, bool, bool, "Show no progress.", False)
 
     heads: int | None = count(_SWITCHES, 1, 2**13, "Attention heads in each block.")

@@ -1,7 +1,7 @@
 """Import a decoder that someone else's code defines."""
 
+import contextlib
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +11,7 @@ from tqdm import tqdm
 from ..errors import InputError
 from ..publishing.folder import OutputFolder
 from ..text.encoding import check_lossless, encode_documents
-from ..text.reading import Paths, find_files, read_documents
-from ..text.splitting import spread_pieces
+from ..text.sources import Data, Paths
 from ..text.tokenizer import embedding_rows
 from .anatomy import Anatomy, find_anatomy
 from .context import shown_context
@@ -31,6 +30,7 @@ from .vocabulary import (
     fit_together,
     is_rounded_up,
     misfit,
+    read_training_text,
     tokenizer_advice,
 )
 
@@ -55,23 +55,25 @@ def import_model(
     keywords are the flags of `tinygpt import`, such as `out`, `heads` and `context`.
     """
     options = ImportOptions.from_keywords(keywords)
-    folder = None if options.out is None else OutputFolder(options.out)
-    if folder is not None:
-        folder.check_free(options.overwrite)
-    files = find_files(text)
-
-    with tqdm(desc="Importing", unit=" trials", delay=2, leave=False, disable=options.quiet) as bar, torch.no_grad():
-        result, source_name = _import(open_source(source), reference, files, tokenizer, forward, options, bar)
-    if folder is not None:
-        save(result, folder, source_name)
-        result = dataclasses.replace(result, out=folder.path)
+    with contextlib.nullcontext() if options.out is None else OutputFolder(options.out) as folder:
+        if folder is not None:
+            folder.check_free(options.overwrite)
+        data = None if text is None else read_training_text(text, options.encoding)
+        with (
+            tqdm(desc="Importing", unit=" trials", delay=2, leave=False, disable=options.quiet) as bar,
+            torch.no_grad(),
+        ):
+            result, source_name = _import(open_source(source), reference, data, tokenizer, forward, options, bar)
+        if folder is not None:
+            save(result, folder, source_name)
+            result = dataclasses.replace(result, out=folder.path)
     return result
 
 
 def _import(
     source: Source,
     given_reference: ReferenceSource | None,
-    files: list[Path],
+    data: Data | None,
     tokenizer: TokenizerSource | None,
     forward: Forward | None,
     options: ImportOptions,
@@ -83,8 +85,8 @@ def _import(
     reference = _find_reference(source, anatomy, given_reference, forward, options)
     length, rows = (1, anatomy.vocabulary) if reference is None else reference.logits.shape[1:]
     anatomy = anatomy.with_vocabulary(rows, length)
-    vocabulary = find_vocabulary(tokenizer, source, files, anatomy.vocabulary)
-    ids = _text_ids(files, vocabulary) if files and vocabulary else None
+    vocabulary = find_vocabulary(tokenizer, source, data, anatomy.vocabulary, options.encoding)
+    ids = _text_ids(data, vocabulary) if data and vocabulary else None
 
     settler = Settler(source.contents, anatomy, options, bar.update)
     if reference is not None:
@@ -130,11 +132,11 @@ def _find_reference(
     return reference
 
 
-def _text_ids(files: list[Path], vocabulary: Vocabulary) -> Tensor:
-    sample = ["".join(spread_pieces(read_documents(files), SCORED_CHARACTERS))]
+def _text_ids(data: Data, vocabulary: Vocabulary) -> Tensor:
+    sample = data.text.sample(SCORED_CHARACTERS)
     check_lossless(vocabulary.tokenizer, sample)
     stream = encode_documents(vocabulary.tokenizer, sample)
-    return torch.from_numpy(stream.ids[stream.is_text]).long()
+    return torch.from_numpy(stream.ids[stream.is_text].astype("int64"))
 
 
 def _misfit(vocabulary: Vocabulary, rows: int) -> InputError:

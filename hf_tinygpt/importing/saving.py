@@ -25,6 +25,5 @@ def save(result: ImportResult, folder: OutputFolder, source: str | None) -> None
         "switches": {name: finding._asdict() for name, finding in result.switches.items()},
         "versions": library_versions(),
     }
-    folder.create()
     folder.stage(result.model, result.tokenizer)
     folder.commit(record, facts)

@@ -13,9 +13,11 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from ..errors import InputError
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..publishing.card import public_name
-from ..text.reading import read_text
+from ..text.reading import CHUNK_BYTES, open_bytes
+from ..text.sources import Data, Paths, ReadOptions, read_data
 from ..text.tokenizer import END_OF_TEXT, embedding_rows, load_tokenizer, start_token_id
 from .contents import token_tables
+from .parts import listed
 from .sources import SUFFIXES, Source, read_json
 from .unpickling import open_saved
 
@@ -36,7 +38,16 @@ class Vocabulary:
     is_guess: bool = False  # a text's characters, which do not fill the embedding
 
 
-def find_vocabulary(given: TokenizerSource | None, source: Source, text: list[Path], rows: int) -> Vocabulary | None:
+def read_training_text(paths: Paths, encoding: str | None) -> Data:
+    data = read_data(paths, options=ReadOptions.from_keywords({"encoding": encoding}))
+    if data.conversations:
+        raise InputError("--text holds conversations. Give the plain text that the model was trained on.")
+    return data
+
+
+def find_vocabulary(
+    given: TokenizerSource | None, source: Source, text: Data | None, rows: int, encoding: str | None
+) -> Vocabulary | None:
     if isinstance(given, PreTrainedTokenizerBase):
         return _fitting(Vocabulary(copy.deepcopy(given), "the tokenizer given"), rows)
     if given is not None:
@@ -44,24 +55,24 @@ def find_vocabulary(given: TokenizerSource | None, source: Source, text: list[Pa
             raise InputError(
                 f"tokenizer= is a {type(given).__name__}; it must be a path, a Hub id or a Transformers tokenizer."
             )
-        return _from_name(os.path.expanduser(given), rows)
+        return _from_name(os.path.expanduser(given), rows, encoding)
     # A short one is more likely a setting, such as vocab="char".
     tables = [table for table in source.contents.token_tables if len(table) >= min(rows, FEWEST_CHARACTERS)]
     if characters := list(filter(_is_characters, tables)):
         return _from_tables(characters, "the character table in the checkpoint", rows)
     if source.tokenizer is not None:
-        return _from_name(source.tokenizer, rows)
+        return _from_name(source.tokenizer, rows, encoding)
     return _from_text(text, rows) if text else None
 
 
-def _from_name(name: str, rows: int) -> Vocabulary:
+def _from_name(name: str, rows: int, encoding: str | None) -> Vocabulary:
     path = Path(name)
     suffix, origin = path.suffix.lower(), public_name(name)
     if path.is_file() and suffix in SUFFIXES:
         with open_saved(path) as saved:
             tables = token_tables(saved)
     elif path.is_file() and suffix != ".json":
-        return _from_text([path], rows)
+        return _from_text(read_training_text(path, encoding), rows)
     elif path.is_file() and not (isinstance(saved := read_json(path), dict) and isinstance(saved.get("model"), dict)):
         tables = token_tables(saved)
     else:
@@ -80,17 +91,22 @@ def _from_tables(tables: list[list[str]], origin: str, rows: int) -> Vocabulary:
     return _fitting(Vocabulary(_character_tokenizer(closest), origin), rows)
 
 
-def _from_text(files: list[Path], rows: int) -> Vocabulary:
+def _from_text(data: Data, rows: int) -> Vocabulary:
     """The tutorials' `sorted(set(text))`."""
-    characters = set().union(*map(read_text, files))
-    # Python's usual `open` keeps a byte order mark as a character, and some authors keep carriage returns too.
-    contents = [file.read_bytes() for file in files] if len(characters) < rows else []
-    mark = {"\ufeff"} if any(content.startswith(codecs.BOM_UTF8) for content in contents) else set()
-    returns = {"\r"} if any(b"\r" in content for content in contents) else set()
-    variants = (characters | extra for extra in (mark, returns, mark | returns))
-    characters = next((variant for variant in variants if len(variant) == rows), characters)
-    origin = f"the sorted characters of {', '.join(file.name for file in files[:3])}"
+    characters = data.text.characters
+    if len(characters) < rows:
+        lost = set().union(*(_lost_in_reading(Path(file)) for file in data.files if os.path.isfile(file)))
+        variants = (characters | (lost & set(extra)) for extra in ("\ufeff", "\r", "\ufeff\r"))
+        characters = next((variant for variant in variants if len(variant) == rows), characters)
+    origin = f"the sorted characters of {listed(map(os.path.basename, data.files), 3)}"
     return _fitting(Vocabulary(_character_tokenizer(sorted(characters)), origin, len(characters) < rows), rows)
+
+
+def _lost_in_reading(file: Path) -> set[str]:
+    """Python's usual `open` keeps a byte order mark as a character, and some authors keep carriage returns too."""
+    with open_bytes(file) as stream:
+        start = stream.read(CHUNK_BYTES)
+    return set("\ufeff" * start.startswith(codecs.BOM_UTF8) + "\r" * (b"\r" in start))
 
 
 def _is_characters(table: list[str]) -> bool:

@@ -170,6 +170,14 @@ def test_a_windows_text_gives_the_characters_that_its_author_saw(kept, tmp_path)
     assert result.tokenizer.convert_ids_to_tokens(range(len(characters))) == characters
 
 
+def test_a_text_in_another_encoding(tmp_path):
+    (tmp_path / "input.txt").write_bytes((TEXT + "ж").encode("cp1251"))
+    source = decoder(vocabulary=len(CHARACTERS) + 1)
+    with pytest.raises(InputError, match="--encoding"):
+        import_model(source, text=tmp_path / "input.txt")
+    assert import_model(source, text=tmp_path / "input.txt", encoding="cp1251").tokenizer.get_vocab()["ж"] == len(IDS)
+
+
 def test_a_tokenizer_json(tmp_path):
     original = train_bpe([TEXT], 300)
     original.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
