@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import evaluate
     from .evaluation.scoring import Score
     from .evaluation.verdict import Verdict, verdict
+    from .importing.result import ImportResult
+    from .importing.run import import_model
     from .publishing.hub import push
     from .sampling import generate
     from .training.optimizer import MuonAdamW, optimizer_and_schedule
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Chat",
+    "ImportResult",
     "InputError",
     "MuonAdamW",
     "Score",
@@ -49,6 +52,7 @@ __all__ = [
     "Verdict",
     "evaluate",
     "generate",
+    "import_model",
     "optimizer_and_schedule",
     "push",
     "train",
@@ -69,6 +73,8 @@ _LAZY_MODULES = {
     "Score": ".evaluation.scoring",
     "Verdict": ".evaluation.verdict",
     "verdict": ".evaluation.verdict",
+    "ImportResult": ".importing.result",
+    "import_model": ".importing.run",
     "generate": ".sampling",
     "MuonAdamW": ".training.optimizer",
     "optimizer_and_schedule": ".training.optimizer",

@@ -18,6 +18,8 @@ from .chatting import Chat
 from .devices import DEVICE_HELP
 from .errors import InputError
 from .evaluation.verdict import verdict
+from .importing.options import ImportOptions
+from .importing.run import import_model
 from .options import Options, flag
 from .publishing import hub
 from .terminal import printable, say
@@ -204,6 +206,25 @@ def evaluate_command(
             f"{score.bits_per_byte:.4f} bits per byte over {score.bytes:,} bytes "
             f"({score.tokens:,} tokens, loss {score.loss:.4f}, context {score.context})\n{judged}"
         )
+
+
+@app.command("import")
+@_with_options(ImportOptions)
+def import_command(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint file, a folder or a Hub id.")],
+    reference: Annotated[
+        str | None, typer.Option(metavar="FILE", help="input_ids, and the logits that your own code gives for them.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="The training text: gives the characters, and a loss.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="FILE|NAME", help="A tokenizer.json, meta.pkl, text file, folder or Hub id.")
+    ] = None,
+    **keywords: Any,
+) -> None:
+    """Turn a tutorial GPT's checkpoint into a model folder, and check that it is the same model."""
+    print(import_model(checkpoint, reference=reference, text=text or None, tokenizer=tokenizer, **keywords).summary())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

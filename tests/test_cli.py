@@ -9,7 +9,7 @@ import hf_tinygpt
 from hf_tinygpt.options import flag
 from hf_tinygpt.terminal import printable
 from hf_tinygpt.training.options import TrainOptions
-from support import prose, run_python
+from support import ROOT, prose, run_python
 
 
 def test_train_says_what_it_chose_and_what_to_type_next(tinygpt, book, tmp_path):
@@ -93,6 +93,19 @@ def test_bad_input_gets_a_message_and_a_failing_exit(words, message, tinygpt, tm
     code, out, err = tinygpt(*words.split())
     assert (code != 0, out, list(tmp_path.iterdir())) == (True, "", [])
     assert message in re.sub(r"\x1b\[[\d;]*m", "", err)
+
+
+def test_import_says_its_status_and_a_refusal_writes_nothing(tinygpt, tmp_path):
+    source = ROOT / "tests" / "model" / "reference" / "femto"
+    [checkpoint] = (file for file in source.iterdir() if file.name != "reference.safetensors")
+    code, _, err = tinygpt("import", checkpoint, "--out", tmp_path / "a")
+    assert (code, "--heads" in err, list(tmp_path.iterdir())) == (1, True, [])
+    assert tinygpt("import", checkpoint, "--out", tmp_path / "a", "--heads", 4)[1].startswith("Status: inferred")
+    proof = ["--reference", source / "reference.safetensors"]
+    assert "already holds a model" in tinygpt("import", checkpoint, "--out", tmp_path / "a", *proof)[2]
+    assert tinygpt("import", checkpoint, "--out", tmp_path / "a", "--overwrite", *proof)[1].startswith(
+        "Status: verified"
+    )
 
 
 def test_help_lists_every_option(tinygpt):

@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..loading import window_size
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
-from ..text.tokenizer import load_tokenizer
+from ..text.tokenizer import load_tokenizer, save_tokenizer
 from .base_model import BaseModel
 from .budget import Clock, measure_flops
 from .corpus import Corpus, make_tokenizer, prepare_corpus, scorable_bytes
@@ -103,7 +103,7 @@ def resumed_job(inputs: Inputs, checkpoint: dict[str, Any], processes: Processes
 
 def _tokenizer_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, Path(folder))
         files = (file for file in Path(folder).iterdir() if file.suffix in (".json", ".jinja", ".txt"))
         return {file.name: file.read_text(encoding="utf-8") for file in files}
 
