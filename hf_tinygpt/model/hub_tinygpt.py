@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from huggingface_hub import HfApi, ModelCard
 from safetensors import safe_open
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.utils.hub import cached_file
 
 from .configuration_tinygpt import AUTO_MAP, TinyGPTConfig
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 logger = logging.getLogger(__name__)
 
@@ -68,34 +71,34 @@ class TinyGPTHubMixin(PreTrainedModel):
         commit: Any = super().push_to_hub(repo_id, **kwargs)
         revision = commit.pr_revision or kwargs.get("revision")
 
-        in_repo = None
-        if tokenizer is None:
-            in_repo = _saved_tokenizer(repo_id, token, revision)
-            tokenizer = self._source_tokenizer(token)
-            # One that was pushed first may have gained tokens or a chat template since.
-            if tokenizer and in_repo and tokenizer.get_vocab().items() <= in_repo.get_vocab().items():
-                tokenizer = None
-        if tokenizer is None and in_repo is None:
-            logger.warning("%s has no tokenizer yet. Call tokenizer.push_to_hub, or pass tokenizer=.", repo_id)
-
         with tempfile.TemporaryDirectory() as folder:
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
+            if tokenizer is None:
+                has_tokenizer = self._add_source_tokenizer(Path(folder), repo_id, token, revision)
+            else:
+                has_tokenizer = bool(tokenizer.save_pretrained(folder))
+            if not has_tokenizer:
+                logger.warning("%s has no tokenizer yet. Call tokenizer.push_to_hub, or pass tokenizer=.", repo_id)
             if not had_card:
-                card = self._source_card(token) or plain_card(repo_id, type(self).__name__, bool(tokenizer or in_repo))
+                card = self._source_card(token) or plain_card(repo_id, type(self).__name__, has_tokenizer)
                 _write_card(Path(folder), card_for_repo(card, repo_id), kwargs.get("tags"), self.model_tags)
-            if tokenizer is None and had_card:
+            if not any(Path(folder).iterdir()):
                 return commit
             message = "Upload tokenizer and card"
             extras = api.upload_folder(repo_id=repo_id, folder_path=folder, revision=revision, commit_message=message)
         return commit if commit.pr_revision else extras
 
-    def _source_tokenizer(self, token: Any) -> PreTrainedTokenizerBase | None:
-        """The tokenizer beside the loaded weights, unless the vocabulary has been resized since."""
+    def _add_source_tokenizer(self, folder: Path, repo_id: str, token: Any, revision: str | None) -> bool:
+        """Copy the tokenizer beside the loaded weights, if it still fits. Returns whether the repo will have one."""
         config = _saved_file(self.name_or_path, "config.json", token)
-        if config is None or json.loads(config.read_bytes()).get("vocab_size") != self.config.vocab_size:
-            return None
-        return _saved_tokenizer(self.name_or_path, token, None)
+        resized = config is None or json.loads(config.read_bytes()).get("vocab_size") != self.config.vocab_size
+        ours = None if resized else _saved_vocabulary(self.name_or_path, token, None)
+        theirs = _saved_vocabulary(repo_id, token, revision)
+        # One that was pushed first may have gained tokens or a chat template since.
+        if ours and not (theirs and ours.items() <= theirs.items()):
+            for name in TOKENIZER_FILES:
+                if file := _saved_file(self.name_or_path, name, token):
+                    shutil.copyfile(file, folder / name)
+        return bool(ours or theirs)
 
     def _source_card(self, token: Any) -> str | None:
         """The card beside the loaded weights, if they are unchanged: otherwise its results are no longer true."""
@@ -119,10 +122,9 @@ def _saved_file(source: str | None, name: str, token: Any, revision: str | None 
     return Path(path) if path else None
 
 
-def _saved_tokenizer(source: str | None, token: Any, revision: str | None) -> PreTrainedTokenizerBase | None:
-    if not source or _saved_file(source, "tokenizer.json", token, revision) is None:
-        return None
-    return AutoTokenizer.from_pretrained(source, token=token, revision=revision, trust_remote_code=False)
+def _saved_vocabulary(source: str | None, token: Any, revision: str | None) -> dict[str, int] | None:
+    file = _saved_file(source, "tokenizer.json", token, revision)
+    return None if file is None else PreTrainedTokenizerFast(tokenizer_file=str(file)).get_vocab()
 
 
 def _write_card(folder: Path, text: str, *tag_lists: str | list[str] | None) -> None:
