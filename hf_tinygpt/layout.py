@@ -14,6 +14,7 @@ MODEL_FILES = (
     "chat_template.jinja",
     *CODE_FILES,
 )
+ONNX_FILE = "onnx/model.onnx"  # in place of the weights, in an ONNX export
 
 PRIVATE = "_run"
 RECORD = "run.json"

@@ -89,20 +89,20 @@ class TinyGPTHubMixin(PreTrainedModel):
 
     def _add_source_tokenizer(self, folder: Path, repo_id: str, token: Any, revision: str | None) -> bool:
         """Copy the tokenizer beside the loaded weights, if it still fits. Returns whether the repo will have one."""
-        config = _saved_file(self.name_or_path, "config.json", token)
+        config = saved_file(self.name_or_path, "config.json", token)
         resized = config is None or json.loads(config.read_bytes()).get("vocab_size") != self.config.vocab_size
         ours = None if resized else _saved_vocabulary(self.name_or_path, token, None)
         theirs = _saved_vocabulary(repo_id, token, revision)
         # One that was pushed first may have gained tokens or a chat template since.
         if ours and not (theirs and ours.items() <= theirs.items()):
             for name in TOKENIZER_FILES:
-                if file := _saved_file(self.name_or_path, name, token):
+                if file := saved_file(self.name_or_path, name, token):
                     shutil.copyfile(file, folder / name)
         return bool(ours or theirs)
 
     def _source_card(self, token: Any) -> str | None:
         """The card beside the loaded weights, if they are unchanged: otherwise its results are no longer true."""
-        card, weights = (_saved_file(self.name_or_path, name, token) for name in ("README.md", "model.safetensors"))
+        card, weights = (saved_file(self.name_or_path, name, token) for name in ("README.md", "model.safetensors"))
         if card is None or weights is None or self.config.architectures != [type(self).__name__]:
             return None
         current = self.state_dict()
@@ -114,7 +114,7 @@ class TinyGPTHubMixin(PreTrainedModel):
         return text if is_model_card(text) else None
 
 
-def _saved_file(source: str | None, name: str, token: Any, revision: str | None = None) -> Path | None:
+def saved_file(source: str | None, name: str, token: Any, revision: str | None = None) -> Path | None:
     try:
         path = cached_file(source, name, token=token, revision=revision) if source else None
     except (OSError, ValueError):  # no such file, or the folder has been moved
@@ -123,7 +123,7 @@ def _saved_file(source: str | None, name: str, token: Any, revision: str | None 
 
 
 def _saved_vocabulary(source: str | None, token: Any, revision: str | None) -> dict[str, int] | None:
-    file = _saved_file(source, "tokenizer.json", token, revision)
+    file = saved_file(source, "tokenizer.json", token, revision)
     return None if file is None else PreTrainedTokenizerFast(tokenizer_file=str(file)).get_vocab()
 
 

@@ -37,6 +37,8 @@ class CardFacts:
     command: str | None = None  # with each path cut down by `public_name`; shown as it is
     base_model: str | None = None  # a Hub id
     license: str | None = None
+    example: str | None = None  # Python that runs an export, in place of the usual lines
+    library: str = "transformers"
 
 
 def public_name(source: str | os.PathLike[str]) -> str:
@@ -74,10 +76,10 @@ def library_versions() -> dict[str, str]:
 
 def render_card(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, facts: CardFacts) -> str:
     """`name` is the folder's base name."""
-    ours = model.config.model_type == TinyGPTConfig.model_type
+    ours = model.config.model_type == TinyGPTConfig.model_type and not facts.example
     chats = tokenizer is not None and bool(tokenizer.chat_template)
     metadata: dict[str, Any] = {
-        "library_name": "transformers",
+        "library_name": facts.library,
         "pipeline_tag": "text-generation",
         "tags": ["hf_tinygpt", *["custom_code"] * ours, *["conversational"] * chats],
         "base_model": facts.base_model,
@@ -92,7 +94,7 @@ def render_card(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenize
         f"# {literal(name)}",
         f"A causal language model of {model.num_parameters():,} parameters ({literal(type(model).__name__)}), with a "
         f"vocabulary of {vocabulary_size(model):,} and a window of {window_size(model):,} tokens. {facts.origin}",
-        f"## Use\n\n```python\n{example}\n```",
+        f"## Use\n\n```python\n{facts.example or example}\n```",
     ]
     if ours:
         parts.append(

@@ -14,13 +14,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import layout
 from ..errors import InputError
-from ..layout import CARD, MODEL_FILES
+from ..layout import CARD, MODEL_FILES, ONNX_FILE
 from ..sealed import writing_whole
 from ..terminal import say, without_library_bars
 from ..text.tokenizer import save_tokenizer
 from .card import CardFacts, public_name, render_card
 
 RECORD_FORMAT_VERSION = 1
+_ANY_MODEL = (*MODEL_FILES, ONNX_FILE)
 # What tells of the model at the top, and so goes when that is replaced.
 _ABOUT_THE_MODEL = (CARD, layout.METRICS, layout.SWITCHES, layout.EXCERPTS, layout.REPORT)
 
@@ -28,7 +29,9 @@ _ABOUT_THE_MODEL = (CARD, layout.METRICS, layout.SWITCHES, layout.EXCERPTS, layo
 class OutputFolder:
     """A `with` block holds it against other commands. Inside: `check_free`, the work, then `stage` and `commit`."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, undone_by: type[BaseException] = InputError) -> None:
+        """An error of the kind `undone_by` takes away the folders that the block made."""
+        self._undone_by = undone_by
         self.path = Path(path)
         self.private = self.path / layout.PRIVATE
         self.unfinished = self.private / layout.UNFINISHED
@@ -54,7 +57,8 @@ class OutputFolder:
         if not self._staged(self._record_file).exists():
             shutil.rmtree(self._staging, ignore_errors=True)
         self._lock.release()
-        if kind is InputError and self._made and not (self._record_file.exists() or self.has_checkpoints()):
+        undone = kind is not None and issubclass(kind, self._undone_by)
+        if undone and self._made and not (self._record_file.exists() or self.has_checkpoints()):
             shutil.rmtree(self.private, ignore_errors=True)
             for folder in self._made[1:]:
                 with contextlib.suppress(OSError):
@@ -69,7 +73,7 @@ class OutputFolder:
 
     def has_model(self) -> bool:
         """Whether it holds a model of ours. Anyone else's is refused."""
-        taken = [name for name in MODEL_FILES if os.path.lexists(self.path / name)]
+        taken = [name for name in _ANY_MODEL if os.path.lexists(self.path / name)]
         if taken and not self._record_file.is_file():
             raise InputError(f"--out {self.path} has a {taken[0]} that no run of ours wrote. Choose another folder.")
         return bool(taken)
@@ -88,7 +92,7 @@ class OutputFolder:
 
     def stage(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Write the new files aside, so that a full disk leaves an earlier model as it was."""
-        self._staged(self.private).mkdir(parents=True, exist_ok=True)
+        self.stage_by_hand(model, tokenizer)
         try:
             with without_library_bars():
                 model.save_pretrained(self._staging)
@@ -96,7 +100,12 @@ class OutputFolder:
             raise InputError(f"The model could not be saved in {self.path}: {error}. Free some disk space.") from error
         if tokenizer is not None:
             save_tokenizer(tokenizer, self._staging)
+
+    def stage_by_hand(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> Path:
+        """In place of `stage`: where to write the files. The card describes `model`, which needs no weights."""
+        self._staged(self.private).mkdir(parents=True, exist_ok=True)
         self._model, self._tokenizer = model, tokenizer
+        return self._staging
 
     def stage_private(self, name: str, content: bytes | dict[str, Any]) -> None:
         with writing_whole(self._staged(self.private / name)) as file:
@@ -133,7 +142,7 @@ class OutputFolder:
                 target.parent.mkdir(exist_ok=True)
                 file.replace(target)
             # An earlier model's chat template or tokenizer would be loaded as part of this one.
-            for name in {*MODEL_FILES, *(f"{layout.PRIVATE}/{name}" for name in _ABOUT_THE_MODEL)} - {*record["files"]}:
+            for name in {*_ANY_MODEL, *(f"{layout.PRIVATE}/{name}" for name in _ABOUT_THE_MODEL)} - {*record["files"]}:
                 (self.path / name).unlink(missing_ok=True)
             if record.get("finished", True):
                 shutil.rmtree(self.unfinished, ignore_errors=True)
