@@ -1,0 +1,164 @@
+"""The graphs that stock Transformers and llama.cpp have, and which of them can hold a given set of switches."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers.activations import ACT2FN
+
+from ..errors import InputError
+from ..model.configuration_tinygpt import TinyGPTConfig
+
+BIASES = ("attention_bias", "attention_out_bias", "mlp_bias", "norm_bias")
+TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # a `model_type` in Transformers, an architecture in llama.cpp
+    allows: dict[str, tuple[Any, ...]]  # the values of each switch that no change of weights can make up for
+    names: dict[str, str]  # its name for each of our modules; three for a split QKV
+    biases: tuple[str, ...] = ()  # those that it cannot do without
+    fills_width: bool = False  # heads x head size must equal the width
+    groups_heads: bool = True  # it can have fewer key/value heads than query heads
+    has_head_bias: bool = False
+
+    def obstacles(self, config: TinyGPTConfig) -> list[str]:
+        """The switches that it cannot hold."""
+        at_fault = [name for name, values in self.allows.items() if getattr(config, name) not in values]
+        if config.final_norm and config.final_norm_eps != config.rms_norm_eps:
+            at_fault.append("final_norm_eps")
+        is_narrow = config.num_attention_heads * config.head_dim < config.hidden_size
+        if self.fills_width and is_narrow and config.position_embedding_type == "rotary":
+            at_fault.append("head_dim")  # padding a head would change its frequencies
+        if ACT2FN[config.hidden_act].state_dict() and "hidden_act" not in at_fault:
+            at_fault.append("hidden_act")  # it has weights of its own
+        return at_fault
+
+    def only(self, **allows: tuple[Any, ...]) -> "Architecture":
+        return replace(self, allows=self.allows | allows)
+
+
+def _graph(positions: str, norm: str, gated: bool = False, placement: str = "pre") -> dict[str, tuple[Any, ...]]:
+    return {
+        "position_embedding_type": ("rotary",) if positions == "rotary" else ("learned", "sinusoidal"),
+        "norm_type": (norm,),
+        "gated_mlp": (gated,),
+        "norm_placement": (placement,),
+        "final_norm": (placement == "pre",),
+        "embedding_norm": (False,),
+        "lm_head_bias": (False, True) if norm == "layer" else (False,),  # it is folded into the last norm's bias
+    }
+
+
+def _in_layer(prefix: str, **names: str) -> dict[str, str]:
+    return {part: " ".join(f"{prefix}.{{}}.{piece}" for piece in name.split()) for part, name in names.items()}
+
+
+_LLAMA_NAMES = {"embed_tokens": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"} | _in_layer(
+    "model.layers",
+    attention_norm="input_layernorm",
+    qkv_proj="self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    o_proj="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate_proj="mlp.gate_proj",
+    up_proj="mlp.up_proj",
+    down_proj="mlp.down_proj",
+)
+_GPT2_NAMES = {
+    "embed_tokens": "transformer.wte",
+    "embed_positions": "transformer.wpe",
+    "norm": "transformer.ln_f",
+    "lm_head": "lm_head",
+} | _in_layer(
+    "transformer.h",
+    attention_norm="ln_1",
+    qkv_proj="attn.c_attn",
+    o_proj="attn.c_proj",
+    mlp_norm="ln_2",
+    up_proj="mlp.c_fc",
+    down_proj="mlp.c_proj",
+)
+_BERT_NAMES = {
+    "embed_tokens": "bert.embeddings.word_embeddings",
+    "embed_positions": "bert.embeddings.position_embeddings",
+    "embedding_norm": "bert.embeddings.LayerNorm",
+    "lm_head": "lm_head.decoder",
+} | _in_layer(
+    "bert.encoder.layer",
+    qkv_proj="attention.self.query attention.self.key attention.self.value",
+    o_proj="attention.output.dense",
+    attention_norm="attention.output.LayerNorm",
+    up_proj="intermediate.dense",
+    down_proj="output.dense",
+    mlp_norm="output.LayerNorm",
+)
+_OPT_NAMES = {
+    "embed_tokens": "model.decoder.embed_tokens",
+    "embed_positions": "model.decoder.embed_positions",
+    "lm_head": "lm_head",
+} | _in_layer(
+    "model.decoder.layers",
+    qkv_proj="self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    o_proj="self_attn.out_proj",
+    attention_norm="self_attn_layer_norm",
+    up_proj="fc1",
+    down_proj="fc2",
+    mlp_norm="final_layer_norm",
+)
+_GGUF_NAMES = {
+    "embed_tokens": "token_embd",
+    "embed_positions": "position_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+} | _in_layer(
+    "blk",
+    attention_norm="attn_norm",
+    qkv_proj="attn_q attn_k attn_v",
+    o_proj="attn_output",
+    mlp_norm="ffn_norm",
+    gate_proj="ffn_gate",
+    up_proj="ffn_up",
+    down_proj="ffn_down",
+)
+
+GPT2 = Architecture("gpt2", _graph("table", "layer"), _GPT2_NAMES, BIASES, fills_width=True, groups_heads=False)
+_NEMOTRON = Architecture("nemotron", _graph("rotary", "layer"), _LLAMA_NAMES, ("norm_bias",))
+_LLAMA = Architecture("llama", _graph("rotary", "rms", gated=True), _LLAMA_NAMES)
+_ARCEE = Architecture("arcee", _graph("rotary", "rms"), _LLAMA_NAMES)
+_STABLELM = replace(_NEMOTRON, name="stablelm", fills_width=True).only(
+    gated_mlp=(True,), attention_out_bias=(False,), mlp_bias=(False,)
+)
+_POST_NORM = replace(GPT2, allows=_graph("table", "layer", placement="post"))
+_BERT = replace(_POST_NORM, name="bert-generation", names=_BERT_NAMES, has_head_bias=True).only(embedding_norm=(True,))
+_OPT = replace(_POST_NORM, name="opt", names=_OPT_NAMES).only(rms_norm_eps=(1e-5,))
+
+STOCK = (GPT2, _NEMOTRON, _LLAMA, _ARCEE, _STABLELM, _BERT, _OPT)
+# Each graph of llama.cpp has one activation built in. ReLU is had from GELU, in float32 alone.
+LLAMA_CPP = (
+    replace(GPT2, names=_GGUF_NAMES | _in_layer("blk", qkv_proj="attn_qkv")).only(hidden_act=(*TANH_GELUS, "relu")),
+    replace(_NEMOTRON, names=_GGUF_NAMES, fills_width=True).only(hidden_act=("relu2",)),
+    replace(_LLAMA, names=_GGUF_NAMES).only(hidden_act=("silu", "swish")),
+    replace(_ARCEE, names=_GGUF_NAMES).only(hidden_act=("relu2",), **dict.fromkeys(BIASES, (False,))),
+)
+
+
+def nearest(architectures: tuple[Architecture, ...], config: TinyGPTConfig) -> Architecture:
+    """One that holds `config`, or else the one with the fewest switches in the way."""
+    return min(architectures, key=lambda architecture: len(architecture.obstacles(config)))
+
+
+def choose(architectures: tuple[Architecture, ...], config: TinyGPTConfig, owner: str) -> Architecture:
+    """The one that holds `config`. `owner` names the program that they belong to, for the refusal."""
+    architecture = nearest(architectures, config)
+    if at_fault := architecture.obstacles(config):
+        switches = ", ".join(f"{name}={getattr(config, name)!r}" for name in at_fault)
+        raise InputError(
+            f"{owner} has no architecture for this model: the nearest, {architecture.name}, cannot hold {switches}. "
+            f"Use {other_formats(config)}."
+        )
+    return architecture
+
+
+def other_formats(config: TinyGPTConfig) -> str:
+    """Those that hold a model which GGUF cannot. Whatever llama.cpp holds, a stock class holds too."""
+    return "--format onnx" if nearest(STOCK, config).obstacles(config) else "--format transformers or --format onnx"

@@ -1,0 +1,170 @@
+"""Change a decoder's weights, and none of its logits, until its switches are those that an architecture has.
+
+The result is still one of our decoders, so our own forward can check it. No tensor is changed in place.
+Shapes are as in modeling_tinygpt.py.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..model.configuration_tinygpt import TinyGPTConfig
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from .architectures import Architecture
+from .weights import EMBEDDING, HEAD, Weights, module_of, skeleton, split_qkv
+
+# GELU(s x) / s is within 0.17 / s of ReLU(x). A power of two rounds no weight.
+RELU_SHARPNESS = 2.0**20
+_NORMS = ("embedding_norm", "attention_norm", "mlp_norm", "norm")
+_TABLES = ("embed_tokens", "embed_positions")
+_WRITERS = ("o_proj", "down_proj")  # of the residual stream
+_READERS = ("qkv_proj", "gate_proj", "up_proj", "lm_head")
+
+
+class Decoder:
+    def __init__(self, config: TinyGPTConfig, weights: Weights) -> None:
+        self.config = copy.deepcopy(config)
+        self.weights = {key: tensor for key, tensor in weights.items() if key != HEAD or not config.tie_word_embeddings}
+
+    def fit(self, architecture: Architecture) -> None:
+        config = self.config
+        self._fold_embedding_scale()
+        if not architecture.groups_heads:
+            self._repeat_key_values()
+        width = self._width_for(architecture)
+        if architecture.fills_width:
+            self._pad_heads(width // config.num_attention_heads)
+        self._widen(width)
+        self._fold_attention_scale()
+        self.add_biases(*architecture.biases)
+        if architecture.has_head_bias:
+            self.add_biases("lm_head_bias")
+        elif config.lm_head_bias:
+            self._fold_head_bias()
+
+    def add_biases(self, *switches: str) -> None:
+        for switch in switches:
+            setattr(self.config, switch, True)
+        for key, tensor in skeleton(TinyGPTForCausalLM, self.config).state_dict().items():
+            if key.endswith(".bias") and key not in self.weights:
+                self.weights[key] = torch.zeros(tensor.shape)
+
+    def untie(self) -> None:
+        self.weights.setdefault(HEAD, self.weights[EMBEDDING])
+        self.config.tie_word_embeddings = False
+
+    def resize_vocabulary(self, kept: int, added: int) -> None:
+        """Each added token's logit is the mean of the others, so it is never the largest."""
+        if (kept, added) != (self.config.vocab_size, 0):
+            self._change(("embed_tokens", "lm_head"), lambda rows: _with_means(rows[:kept], kept + added))
+            self.config.vocab_size = kept + added
+
+    def relu_through_gelu(self) -> None:
+        self._change(("up_proj",), lambda tensor: tensor * RELU_SHARPNESS)
+        self._change(("down_proj",), lambda matrix: matrix / RELU_SHARPNESS, biases=False)
+        self.config.hidden_act = "gelu_pytorch_tanh"
+
+    def reorder_rotary_pairs(self, to_neighbours: bool) -> None:
+        """Between our layout, where feature i turns with i + D/2, and the one where it turns with i + 1."""
+        halves = (2, -1) if to_neighbours else (-1, 2)
+        self._change_heads("qk", lambda heads: heads.unflatten(1, halves).transpose(1, 2).flatten(1, 2))
+
+    def _change(self, modules: tuple[str, ...], change: Callable[[Tensor], Tensor], biases: bool = True) -> None:
+        for key, tensor in self.weights.items():
+            if module_of(key) in modules and (biases or key.endswith(".weight")):
+                self.weights[key] = change(tensor)
+
+    def _change_heads(self, which: str, change: Callable[[Tensor], Tensor]) -> None:
+        """`which` has letters of "qkv". `change` gets (heads, D, C) for a matrix, and (heads, D) for a bias."""
+
+        def change_fused(fused: Tensor) -> Tensor:
+            parts = zip("qkv", split_qkv(fused, self.config), strict=True)
+            heads = ((letter, part.unflatten(0, (-1, self.config.head_dim))) for letter, part in parts)
+            return torch.cat([(change(part) if letter in which else part).flatten(0, 1) for letter, part in heads])
+
+        self._change(("qkv_proj",), change_fused)
+
+    @property
+    def _last_norm(self) -> str:
+        """The one whose output the head alone reads."""
+        return "model.norm" if self.config.final_norm else f"model.layers.{self.config.num_hidden_layers - 1}.mlp_norm"
+
+    def _fold_embedding_scale(self) -> None:
+        scale, self.config.embedding_scale = self.config.embedding_scale, 1.0
+        if scale == 1:
+            return
+        self.weights[EMBEDDING] = self.weights[EMBEDDING] * scale
+        if self.config.tie_word_embeddings:  # the head has grown with the table
+            for key in {f"{self._last_norm}.weight", f"{self._last_norm}.bias"} & self.weights.keys():
+                self.weights[key] = self.weights[key] / scale
+
+    def _fold_attention_scale(self) -> None:
+        usual = self.config.head_dim**-0.5
+        ratio, self.config.attention_scale = self.config.attention_scale / usual, usual
+        if ratio != 1:
+            self._change_heads("q", lambda heads: heads * ratio)
+
+    def _repeat_key_values(self) -> None:
+        config = self.config
+        if (group := config.num_attention_heads // config.num_key_value_heads) > 1:
+            self._change_heads("kv", lambda heads: heads.repeat_interleave(group, dim=0))
+            config.num_key_value_heads = config.num_attention_heads
+
+    def _width_for(self, architecture: Architecture) -> int:
+        config = self.config
+        heads, width = config.num_attention_heads, config.hidden_size
+        least = max(width, heads * config.head_dim) if architecture.fills_width else width
+        step = heads if config.norm_placement == "pre" else math.lcm(heads, width)
+        return math.ceil(least / step) * step
+
+    def _pad_heads(self, size: int) -> None:
+        old = self.config.head_dim
+        if size > old:
+            self._change_heads("qkv", lambda heads: pad(heads.movedim(1, -1), (0, size - old)).movedim(-1, 1))
+            self._change(
+                ("o_proj",), lambda matrix: pad(matrix.unflatten(1, (-1, old)), (0, size - old)).flatten(1), False
+            )
+            self.config.head_dim = size
+
+    def _widen(self, width: int) -> None:
+        """Add features to the residual stream that nothing reads, and that leave every norm's result as it was."""
+        config, old = self.config, self.config.hidden_size
+        if width == old:
+            return
+        if config.norm_placement == "post":
+            # The stream passes through the norms, so only whole copies of it keep their mean and variance.
+            self.untie()
+            self._change(_NORMS + _WRITERS, lambda rows: torch.cat([rows] * (width // old)))
+            self._change(_TABLES, lambda table: table.repeat(1, width // old))
+        else:
+            # A feature at the mean adds nothing to the sum of squares, which is then divided by a larger count.
+            extend = _with_means if config.norm_type == "layer" else _with_zeros
+            self._change(_WRITERS, lambda rows: extend(rows, width))
+            self._change(_TABLES, lambda table: extend(table.T, width).T)
+            self._change(_NORMS, lambda gain: gain * (old / width) ** 0.5, biases=False)
+            self._change(_NORMS, lambda vector: _with_zeros(vector, width))
+            config.rms_norm_eps = config.final_norm_eps = config.rms_norm_eps * old / width
+        self._change(_READERS, lambda matrix: pad(matrix, (0, width - old)), biases=False)
+        config.hidden_size = width
+
+    def _fold_head_bias(self) -> None:
+        """A layer norm's features sum to zero. So with 1 added to each, a row's sum acts as its bias."""
+        self.untie()
+        head, gain_key, bias_key = self.weights[HEAD], f"{self._last_norm}.weight", f"{self._last_norm}.bias"
+        bias = head @ self.weights[bias_key] + self.weights.pop("lm_head.bias")
+        head = head * self.weights[gain_key]
+        self.weights[HEAD] = head.add_((bias / head.shape[1] - head.mean(dim=1)).unsqueeze(1))
+        self.weights[gain_key], self.weights[bias_key] = torch.ones(head.shape[1]), torch.ones(head.shape[1])
+        self.config.lm_head_bias = False
+
+
+def _with_means(rows: Tensor, count: int) -> Tensor:
+    return torch.cat([rows, rows.mean(dim=0).expand(count - len(rows), *rows.shape[1:])]) if count > len(rows) else rows
+
+
+def _with_zeros(rows: Tensor, count: int) -> Tensor:
+    return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])

@@ -1,0 +1,34 @@
+"""What `export` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..terminal import format_size
+from .checking import Check
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    out: Path
+    format: str
+    title: str  # what was written
+    bytes: int
+    checked_by: str
+    check: Check
+    notes: list[str]  # what the target does differently
+    usage: str  # runs it there: a shell command for GGUF, and otherwise Python
+
+    @property
+    def max_error(self) -> float:
+        return self.check.max_error
+
+    def summary(self) -> str:
+        return "\n".join(
+            [
+                f"Wrote {self.out}: {self.title}, {format_size(self.bytes)}.",
+                f"Checked ({self.checked_by}): {self.check}.",
+                *(f"Note: {note}" for note in self.notes),
+                "",
+                f"Run it:\n  {self.usage}" if self.format == "gguf" else f"Run it in Python:\n\n{self.usage}",
+            ]
+        )

@@ -1,0 +1,179 @@
+"""One GGUF file, for llama.cpp."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import __version__
+from ..errors import InputError
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..publishing.card import public_name
+from ..terminal import shell_command
+from .architectures import LLAMA_CPP, choose, other_formats
+from .checking import Check, Probe
+from .destination import SIGNATURE
+from .examples import example_message, example_prompt, new_tokens
+from .exporter import Exporter
+from .folding import Decoder
+from .gguf_vocabulary import add_vocabulary, translate
+from .source import Source
+from .weights import Weights, assemble, gathered, renamed
+
+FILE_TYPES = {
+    "f32": gguf.LlamaFileType.ALL_F32,
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+NEIGHBOURING_PAIRS = ("llama", "arcee")  # the graphs whose rotation pairs feature i with i + 1
+ROWS_AT_ONCE = 1024  # bounds the temporary arrays of quantising
+
+
+class GGUFExporter(Exporter):
+    checked_by = "read back from the file"
+
+    def __init__(self, source: Source, out: Path, precision: str) -> None:
+        super().__init__(source, out, precision)
+        self.architecture = choose(LLAMA_CPP, source.config, "llama.cpp")
+        self.is_exact, self.is_relu = precision == "f32", source.config.hidden_act == "relu"
+        if self.is_relu and not self.is_exact:
+            raise InputError(
+                f"llama.cpp holds hidden_act='relu' only through weights too large for --precision {precision}. "
+                f"Use --precision f32, or {other_formats(source.config)}."
+            )
+        self.vocabulary = translate(source)
+        self.kept_tokens = len(self.vocabulary.tokens) - self.vocabulary.added_tokens
+        self.title = f"a GGUF file ({self.architecture.name}, {precision.upper()})"
+
+        beyond = "writes ever worse text" if source.config.position_embedding_type == "rotary" else "aborts"
+        self.notes.append(
+            f"llama.cpp does not stop at the window. Keep the prompt and -n within {source.window:,} tokens: past "
+            f"that, it {beyond}."
+        )
+        if self.is_relu:
+            self.notes.append("Its ReLU needs float32 throughout. Run it on the CPU, and do not quantise the file.")
+        self.notes += self.vocabulary.notes
+
+    def probe(self, model: PreTrainedModel) -> Probe:
+        """Rows of the embedding beyond the tokenizer are left out of the file, and so out of the probe."""
+        if self.is_exact:
+            return Probe.at_random(model, self.kept_tokens)
+        return Probe.from_samples(model, self.kept_tokens, example_prompt(self.source)[1][0])
+
+    def write(self, weights: Weights, path: Path) -> None:
+        decoder = Decoder(self.source.config, weights)
+        decoder.fit(self.architecture)
+        decoder.resize_vocabulary(self.kept_tokens, self.vocabulary.added_tokens)
+        if self.is_relu:
+            decoder.relu_through_gelu()
+        if self.architecture.name == "nemotron":  # its graph has no tied head
+            decoder.untie()
+        if self.architecture.name in NEIGHBOURING_PAIRS:
+            decoder.reorder_rotary_pairs(to_neighbours=True)
+        self.written_config = decoder.config
+
+        tensors = dict(renamed(decoder.weights, decoder.config, self.architecture.names))
+        types = {name: self._type_of(name, tensor) for name, tensor in tensors.items()}
+        writer = gguf.GGUFWriter(path, self.architecture.name)
+        try:
+            self._describe(writer)
+            for name, tensor in tensors.items():
+                block, block_bytes = gguf.GGML_QUANT_SIZES[types[name]]
+                size = tensor.numel() // block * block_bytes
+                writer.add_tensor_info(name, tuple(tensor.shape), np.dtype(np.float32), size, types[name])
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, tensor in tensors.items():
+                writer.write_tensor_data(_encode(tensor, types[name]))
+        finally:
+            writer.close()
+
+    def _type_of(self, name: str, tensor: Tensor) -> TensorType:
+        if self.is_exact or tensor.ndim == 1 or name.startswith("position_embd"):  # llama.cpp needs these in F32
+            return TensorType.F32
+        fills_blocks = tensor.shape[1] % gguf.GGML_QUANT_SIZES[TensorType.Q8_0][0] == 0
+        return TensorType.Q8_0 if self.precision == "q8_0" and fills_blocks else TensorType.F16
+
+    def _describe(self, writer: gguf.GGUFWriter) -> None:
+        config, settings, card = self.written_config, self.source.settings, self.source.card
+        writer.add_string(f"{SIGNATURE}.version", __version__)  # first, where `destination` looks for it
+        writer.add_name(public_name(self.out.absolute()).removesuffix(".gguf").encode(errors="replace").decode())
+        writer.add_description("\n".join([card.origin, *(line for lines in card.sections.values() for line in lines)]))
+        if card.license:
+            writer.add_license(card.license if isinstance(card.license, str) else ", ".join(map(str, card.license)))
+        writer.add_file_type(FILE_TYPES[self.precision])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
+        (writer.add_layer_norm_rms_eps if config.norm_type == "rms" else writer.add_layer_norm_eps)(config.rms_norm_eps)
+        if config.position_embedding_type == "rotary":
+            writer.add_rope_dimension_count(config.head_dim)
+            writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+        # All four, since llama.cpp's own defaults cut off the unlikely tokens.
+        writer.add_sampling_temp((settings.temperature or 1.0) if settings.do_sample else 0.0)
+        writer.add_sampling_top_k(settings.top_k or 0)
+        writer.add_sampling_top_p(settings.top_p or 1.0)
+        writer.add_sampling_min_p(settings.min_p or 0.0)
+        add_vocabulary(writer, self.vocabulary, self.source)
+
+    def check(self, path: Path, probe: Probe) -> Check:
+        config = self.written_config
+        decoder = Decoder(config, _read_weights(path, config, self.architecture.names))
+        if self.architecture.name in NEIGHBOURING_PAIRS:
+            decoder.reorder_rotary_pairs(to_neighbours=False)
+        logits = probe.run(assemble(TinyGPTForCausalLM, config, decoder.weights))
+        return Check.of(probe.logits[..., : self.kept_tokens], logits[..., : self.kept_tokens], self.is_exact)
+
+    def usage(self, path: str) -> str:
+        word, ids = example_prompt(self.source)
+        words = ["llama-completion", "-m", path, "-no-cnv", "-p", word]
+        if message := example_message(self.source):
+            word, ids = message
+            words[3:] = ["--jinja", "-cnv", "-st", "-p", word]
+        words += ["-n", str(new_tokens(self.source, ids))]
+        unwanted = [token for token in self.source.settings.suppress_tokens or () if token < self.kept_tokens]
+        for token in (*unwanted, *range(self.kept_tokens, len(self.vocabulary.tokens))):
+            words += ["-l", f"{token}-inf"]
+        if self.is_exact:  # by default, attention is rounded to 16 bits
+            words += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+        return shell_command(words + ["-dev", "none"] * self.is_relu)
+
+
+def _encode(tensor: Tensor, kind: TensorType) -> NDArray[Any]:
+    if kind == TensorType.F32:
+        return tensor.contiguous().numpy()
+    with np.errstate(over="ignore", invalid="ignore"):  # the check refuses what overflowed
+        return np.concatenate([gguf.quantize(rows.contiguous().numpy(), kind) for rows in tensor.split(ROWS_AT_ONCE)])
+
+
+def _read_weights(path: Path, config: Any, names: dict[str, str]) -> Weights:
+    # Copy-on-write, because torch shares no memory that is read-only.
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "c").tensors}
+
+    def read(name: str) -> Tensor:
+        data, kind = stored[name].data, stored[name].tensor_type
+        if kind == TensorType.F32:
+            return torch.from_numpy(data)
+        values = torch.empty(*map(int, reversed(stored[name].shape)))
+        with np.errstate(invalid="ignore"):
+            for start in range(0, len(data), ROWS_AT_ONCE):
+                rows = slice(start, start + ROWS_AT_ONCE)
+                values[rows] = torch.from_numpy(gguf.dequantize(data[rows], kind))
+        return values
+
+    return gathered(config, names, read)

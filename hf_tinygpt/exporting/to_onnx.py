@@ -1,0 +1,206 @@
+"""An ONNX graph of our own forward, with the inputs and outputs that Optimum and Transformers.js expect.
+
+Shapes are as in modeling_tinygpt.py.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from .. import __version__
+from ..errors import InputError
+from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..publishing.folder import ONNX_FILE
+from ..terminal import format_size
+from ..text.tokenizer import embedding_rows
+from .checking import Check, Probe, check_saved_tokenizer
+from .destination import SIGNATURE, is_single_file
+from .examples import example_prompt, new_tokens
+from .exporter import Exporter
+from .onnx_file import LARGEST_WEIGHTS, save_graph
+from .source import Source
+from .weights import Weights, assemble
+
+OPSET = 18
+TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+CHECKED_AT_ONCE = 128  # tokens; the graph gives every position's logits, which is much memory for a whole window
+
+
+class CachedStep(nn.Module):
+    """The model, with its cache as plain tensors: each layer's keys, then its values, as (B, G, S, D)."""
+
+    def __init__(self, model: TinyGPTForCausalLM) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]
+    ) -> tuple[Tensor, ...]:
+        cache: Any = DynamicCache(config=self.model.config)
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        logits = self.model(input_ids, attention_mask, position_ids, cache, use_cache=True, return_dict=True).logits
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+
+class ONNXExporter(Exporter):
+    checked_by = "run by ONNX Runtime, with the cache"
+
+    def __init__(self, source: Source, out: Path, precision: str) -> None:
+        super().__init__(source, out, precision)
+        if (size := 4 * self.described_model().num_parameters()) > LARGEST_WEIGHTS:
+            raise InputError(
+                f"This model's weights take {format_size(size)}, and one ONNX file holds "
+                f"{format_size(LARGEST_WEIGHTS)}. Use --format transformers or --format gguf."
+            )
+        self.is_folder = not is_single_file("onnx", out)
+        self.title = "an ONNX graph" + " in a folder for Transformers.js" * self.is_folder
+        self.notes.append(
+            f"The graph raises an error past {source.window:,} positions. To go on, give it the last "
+            f"{source.window:,} tokens and an empty cache."
+        )
+        if not self.is_folder and source.tokenizer is not None:
+            self.notes.append("The file holds no tokenizer. An --out that does not end in .onnx is a folder with one.")
+
+    def _graph_file(self, path: Path) -> Path:
+        return path / ONNX_FILE if self.is_folder else path
+
+    def write(self, weights: Weights, path: Path) -> None:
+        # Eager attention is plain operators, with no branch on the mask or the length.
+        model = assemble(TinyGPTForCausalLM, self.source.config, weights, attn_implementation="eager")
+        graph = _trace(model)
+        graph.producer_name, graph.producer_version = SIGNATURE, __version__
+        self._graph_file(path).parent.mkdir(exist_ok=True)
+        save_graph(graph, self._graph_file(path))
+        if self.is_folder:
+            (path / "config.json").write_text(json.dumps(_runtime_config(self.source.config), indent=2) + "\n")
+            self.source.settings.save_pretrained(path)
+            if self.source.tokenizer is not None:
+                self.source.tokenizer.save_pretrained(path)
+
+    def check(self, path: Path, probe: Probe) -> Check:
+        if self.is_folder:
+            check_saved_tokenizer(path, self.source.tokenizer)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Both buy speed with memory that one short run has no use for.
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        session = onnxruntime.InferenceSession(self._graph_file(path), options, ["CPUExecutionProvider"])
+
+        config, (rows, length) = self.source.config, probe.ids.shape
+        names = [*TOKEN_INPUTS, *_cache_names("past_key_values", config)]
+        past = [tensor.numpy() for tensor in _blank_cache(config, rows, 0)]
+        # A prompt, one token, then the rest: none of them the size that was traced.
+        cuts = sorted({0, min(5, length), min(6, length), *range(0, length, CHECKED_AT_ONCE), length})
+        compared = []
+        for start, stop in itertools.pairwise(cuts):
+            positions = np.tile(np.arange(start, stop, dtype=np.int64), (rows, 1))
+            inputs = [probe.ids[:, start:stop].numpy(), np.ones((rows, stop), np.int64), positions, *past]
+            logits, *past = session.run(None, dict(zip(names, inputs, strict=True)))
+            wanted = probe.positions[(probe.positions >= start) & (probe.positions < stop)]
+            compared.append(torch.from_numpy(logits)[:, wanted - start])
+        return Check.of(probe.logits, torch.cat(compared, dim=1))
+
+    def usage(self, path: str) -> str:
+        source, config = self.source, self.source.config
+        word, ids = example_prompt(source)
+        has_text = self.is_folder and source.tokenizer is not None
+
+        def quoted(*parts: str) -> str:
+            return json.dumps("/".join(parts), ensure_ascii=False)
+
+        lines = ["import numpy as np, onnxruntime" + ", tokenizers" * has_text]
+        lines.append(f"session = onnxruntime.InferenceSession({quoted(path, *[ONNX_FILE] * self.is_folder)})")
+        if has_text:
+            lines.append(f"tokenizer = tokenizers.Tokenizer.from_file({quoted(path, 'tokenizer.json')})")
+        shape = (1, config.num_key_value_heads, 0, config.head_dim)
+        lines += [
+            f"ids = {f'tokenizer.encode({quoted(word)}).ids' if has_text else ids}",
+            f"cache = [np.zeros({shape}, np.float32)] * {2 * config.num_hidden_layers}",
+            f"for _ in range({new_tokens(source, ids)}):",
+            "    new = range(cache[0].shape[2], len(ids))",
+            "    inputs = [np.int64([row]) for row in (ids[new.start :], [1] * len(ids), new)] + cache",
+            "    logits, *cache = session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs)})",
+        ]
+        rows = config.vocab_size if source.tokenizer is None else embedding_rows(source.tokenizer)
+        if unwanted := [token for token in source.settings.suppress_tokens or () if token < rows]:
+            lines.append(f"    logits[0, -1, {unwanted}] = -np.inf")
+        lines.append(f"    ids.append(int(logits[0, -1{f', :{rows}' * (rows < config.vocab_size)}].argmax()))")
+        if (ends := source.settings.eos_token_id) is not None:
+            lines.append(f"    if ids[-1] in {ends if isinstance(ends, list) else [ends]}:\n        break")
+        return "\n".join([*lines, "print(tokenizer.decode(ids))" if has_text else "print(ids)"])
+
+
+def _cache_names(prefix: str, config: TinyGPTConfig) -> list[str]:
+    return [f"{prefix}.{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
+
+
+def _blank_cache(config: TinyGPTConfig, rows: int, length: int) -> list[Tensor]:
+    shape = (rows, config.num_key_value_heads, length, config.head_dim)
+    return [torch.zeros(shape) for _ in range(2 * config.num_hidden_layers)]
+
+
+def _trace(model: TinyGPTForCausalLM) -> Any:
+    # Sizes of 0 or 1, or two that are equal, would be taken for constants. Tracing reads no value.
+    rows, new, cached = 2, 8, 3
+    ids = torch.zeros(rows, new, dtype=torch.long)
+    past = _blank_cache(model.config, rows, cached)
+    per_token = {0: "batch_size", 1: "sequence_length"}
+    mask_axes = {0: "batch_size", 1: "total_sequence_length"}
+    with _without_exporter_remarks():
+        program: Any = torch.onnx.export(
+            CachedStep(model).eval(),
+            (ids, torch.ones(rows, cached + new, dtype=torch.long), ids.clone(), past),
+            input_names=[*TOKEN_INPUTS, *_cache_names("past_key_values", model.config)],
+            output_names=["logits", *_cache_names("present", model.config)],
+            dynamic_shapes=(
+                per_token,
+                mask_axes,
+                per_token,
+                [{0: "batch_size", 2: "past_sequence_length"}] * len(past),
+            ),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    return program.model
+
+
+@contextlib.contextmanager
+def _without_exporter_remarks() -> Iterator[None]:
+    """It remarks on every axis that shares a name, on torchvision's absence, and on a deprecation inside torch."""
+    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
+    level = registry.level
+    registry.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "# The axis name", UserWarning)
+            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
+            yield
+    finally:
+        registry.setLevel(level)
+
+
+def _runtime_config(config: TinyGPTConfig) -> dict[str, Any]:
+    """Runtimes refuse a type that they do not know, and use it only to lay out the inputs. Ours are Llama's."""
+    sizes = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings")
+    return {
+        "model_type": "llama",
+        "hidden_size": config.num_attention_heads * config.head_dim,  # some derive the head size from this
+        **{name: getattr(config, name) for name in ("vocab_size", *sizes, *TOKEN_ID_FIELDS)},
+        "use_cache": True,
+        "transformers.js_config": {"dtype": "fp32"},  # in a browser it would look for a quantised file
+    }

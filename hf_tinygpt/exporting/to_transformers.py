@@ -1,0 +1,146 @@
+"""A folder of a stock Transformers class."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from ..loading import load_model
+from ..model.configuration_tinygpt import TinyGPTConfig
+from ..model.hub_tinygpt import loading_example
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..terminal import without_library_bars
+from .architectures import STOCK, choose
+from .checking import Check, Probe, check_saved_tokenizer
+from .examples import example_message, example_prompt, new_tokens
+from .exporter import Exporter
+from .folding import Decoder
+from .source import COMMON_FIELDS, GPT2_FIELDS, Source
+from .weights import Weights, assemble, is_layer_matrix, module_of, renamed, skeleton
+
+OPT_POSITION_OFFSET = 2
+
+
+class TransformersExporter(Exporter):
+    checked_by = "loaded by Transformers"
+
+    def __init__(self, source: Source, out: Path, precision: str) -> None:
+        super().__init__(source, out, precision)
+        self.architecture = choose(STOCK, source.config, "Transformers")
+        # Folding a skeleton settles the config at no cost.
+        with torch.device("meta"):
+            decoder = self._fitted(skeleton(TinyGPTForCausalLM, source.config).state_dict())
+        self.config = _stock_config(self.architecture.name, decoder.config)
+        self.model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        self.title = f"a stock {self.model_class.__name__}"
+        self._note_differences(decoder.config)
+
+    def _fitted(self, weights: Weights) -> Decoder:
+        decoder = Decoder(self.source.config, weights)
+        decoder.fit(self.architecture)
+        config = decoder.config
+        if self.architecture.name != "stablelm" and (config.attention_bias or config.attention_out_bias):
+            decoder.add_biases("attention_bias", "attention_out_bias")  # the others have one switch for both
+        return decoder
+
+    def _note_differences(self, fitted: TinyGPTConfig) -> None:
+        ours = self.source.config
+        beyond = "writes ever worse text" if ours.position_embedding_type == "rotary" else "raises an error"
+        self.notes.append(
+            f"The window does not slide. Keep the prompt and the new tokens within {self.source.window:,} tokens: "
+            f"past that, this class {beyond}."
+        )
+        if ours.tie_word_embeddings and not fitted.tie_word_embeddings:
+            self.notes.append("The head is no longer tied to the embedding, which matters only to further training.")
+        if fitted.hidden_size != ours.hidden_size:
+            self.notes.append(f"To fit its heads, its width is {fitted.hidden_size}, up from {ours.hidden_size}.")
+        if not self.source.settings.do_sample and self.source.settings.top_k is None:
+            self.notes.append("To sample from every token, pass top_k=0 with do_sample=True. The default is 50.")
+
+    def write(self, weights: Weights, path: Path) -> None:
+        model = assemble(self.model_class, self.config, self._stock_weights(self._fitted(weights)))
+        model.generation_config = self.source.settings
+        with without_library_bars():
+            model.save_pretrained(path)
+        if self.source.tokenizer is not None:
+            self.source.tokenizer.save_pretrained(path)
+
+    def _stock_weights(self, decoder: Decoder) -> Weights:
+        name, weights = self.architecture.name, decoder.weights
+        for key, tensor in weights.items():
+            if name == "gpt2" and is_layer_matrix(key):
+                weights[key] = tensor.T.contiguous()
+            elif name == "nemotron" and key.endswith("norm.weight"):
+                weights[key] = tensor - 1
+            elif name == "opt" and module_of(key) == "embed_positions":
+                weights[key] = pad(tensor, (0, 0, OPT_POSITION_OFFSET, 0))
+        stock = dict(renamed(weights, decoder.config, self.architecture.names))
+        if name == "bert-generation":  # it stores the bias twice
+            stock["lm_head.bias"] = stock["lm_head.decoder.bias"].clone()
+        return stock
+
+    def check(self, path: Path, probe: Probe) -> Check:
+        check_saved_tokenizer(path, self.source.tokenizer)
+        return Check.of(probe.logits, probe.run(load_model(str(path), torch.device("cpu"))))
+
+    def described_model(self) -> PreTrainedModel:
+        return skeleton(self.model_class, self.config)
+
+    def usage(self, path: str) -> str:
+        message = example_message(self.source)
+        text, ids = message or example_prompt(self.source)
+        has_text, quoted = self.source.tokenizer is not None, json.dumps(text, ensure_ascii=False)
+        lines = [loading_example(path, self.model_class.__name__, has_text)]
+        if message:
+            lines.append(f'messages = [{{"role": "user", "content": {quoted}}}]')
+            lines.append(
+                'prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
+            )
+        elif has_text:
+            lines.append(f'prompt = tokenizer({quoted}, return_tensors="pt")')
+        else:
+            lines = ["import torch", *lines, f'prompt = {{"input_ids": torch.tensor([{ids}])}}']
+        limit = len(ids) + new_tokens(self.source, ids)
+        lines.append(f"tokens = model.generate(**prompt, max_length={limit})")
+        lines.append("print(tokenizer.decode(tokens[0], skip_special_tokens=True))" if has_text else "print(tokens)")
+        return "\n".join(lines)
+
+
+def _stock_config(model_type: str, ours: TinyGPTConfig) -> PreTrainedConfig:
+    def take(*same: str, **theirs: str) -> dict[str, Any]:
+        return {name: getattr(ours, theirs.get(name, name)) for name in (*same, *theirs)}
+
+    rotary = take("hidden_act", "intermediate_size", "num_key_value_heads", "attention_dropout", "rope_parameters")
+    llama = rotary | take("head_dim", "attention_bias", "mlp_bias")
+    whole_heads = {"partial_rotary_factor": 1.0, "rope_parameters": dict(ours.rope_parameters or {})}
+    fields = {
+        "gpt2": take(**{theirs: name for name, theirs in GPT2_FIELDS.items()}),
+        "llama": llama | take("rms_norm_eps"),
+        "arcee": llama | take("rms_norm_eps"),
+        "nemotron": llama | whole_heads | take(norm_eps="rms_norm_eps"),
+        "stablelm": rotary
+        | whole_heads
+        | take(layer_norm_eps="rms_norm_eps", use_qkv_bias="attention_bias", hidden_dropout="residual_dropout"),
+        "bert-generation": {"is_decoder": True}
+        | take(
+            "hidden_act",
+            "intermediate_size",
+            layer_norm_eps="rms_norm_eps",
+            hidden_dropout_prob="residual_dropout",
+            attention_probs_dropout_prob="attention_dropout",
+        ),
+        "opt": {"do_layer_norm_before": False}
+        | take(
+            "attention_dropout",
+            activation_function="hidden_act",
+            ffn_dim="intermediate_size",
+            word_embed_proj_dim="hidden_size",
+            dropout="residual_dropout",
+        ),
+    }[model_type]
+    # Stock configs refuse an integer where they declare a float.
+    fields |= {name: float(value) for name, value in fields.items() if "eps" in name}
+    return AutoConfig.for_model(model_type, **take(*COMMON_FIELDS), **fields)
