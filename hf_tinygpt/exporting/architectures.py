@@ -21,6 +21,8 @@ class Architecture:
     fills_width: bool = False  # heads x head size must equal the width
     groups_heads: bool = True  # it can have fewer key/value heads than query heads
     has_head_bias: bool = False
+    pairs_neighbours: bool = False  # its rotation turns feature i with i + 1, where ours takes i + D/2
+    mirrors_stream: bool = False  # its layer norms stand in for RMS norms, at twice the width
 
     def obstacles(self, config: TinyGPTConfig) -> list[str]:
         """The switches that it cannot hold."""
@@ -36,6 +38,10 @@ class Architecture:
 
     def only(self, **allows: tuple[Any, ...]) -> "Architecture":
         return replace(self, allows=self.allows | allows)
+
+
+def _mirrored(architecture: Architecture) -> Architecture:
+    return replace(architecture, mirrors_stream=True).only(norm_type=("rms",))
 
 
 def _graph(positions: str, norm: str, gated: bool = False, placement: str = "pre") -> dict[str, tuple[Any, ...]]:
@@ -131,15 +137,33 @@ _STABLELM = replace(_NEMOTRON, name="stablelm", fills_width=True).only(
 _POST_NORM = replace(GPT2, allows=_graph("table", "layer", placement="post"))
 _BERT = replace(_POST_NORM, name="bert-generation", names=_BERT_NAMES, has_head_bias=True).only(embedding_norm=(True,))
 _OPT = replace(_POST_NORM, name="opt", names=_OPT_NAMES).only(rms_norm_eps=(1e-5,))
-
-STOCK = (GPT2, _NEMOTRON, _LLAMA, _ARCEE, _STABLELM, _BERT, _OPT)
-# Each graph of llama.cpp has one activation built in. ReLU is had from GELU, in float32 alone.
-LLAMA_CPP = (
-    replace(GPT2, names=_GGUF_NAMES | _in_layer("blk", qkv_proj="attn_qkv")).only(hidden_act=(*TANH_GELUS, "relu")),
-    replace(_NEMOTRON, names=_GGUF_NAMES, fills_width=True).only(hidden_act=("relu2",)),
-    replace(_LLAMA, names=_GGUF_NAMES).only(hidden_act=("silu", "swish")),
-    replace(_ARCEE, names=_GGUF_NAMES).only(hidden_act=("relu2",), **dict.fromkeys(BIASES, (False,))),
+# Llama with a head bias: a class for mixtures of experts, used here with none.
+_ERNIE = replace(_LLAMA, name="ernie4_5_moe", biases=BIASES[:3], has_head_bias=True, pairs_neighbours=True).only(
+    lm_head_bias=(True,)
 )
+# Each graph of llama.cpp has one activation built in. ReLU is had from GELU, in float32 alone.
+_GGUF_GPT2 = replace(GPT2, names=_GGUF_NAMES | _in_layer("blk", qkv_proj="attn_qkv")).only(
+    hidden_act=(*TANH_GELUS, "relu")
+)
+_GGUF_NEMOTRON = replace(_NEMOTRON, names=_GGUF_NAMES, fills_width=True).only(hidden_act=("relu2",))
+_GGUF_LLAMA = replace(_LLAMA, names=_GGUF_NAMES, pairs_neighbours=True).only(hidden_act=("silu", "swish"))
+_GGUF_ARCEE = replace(_GGUF_LLAMA, name="arcee").only(
+    gated_mlp=(False,), hidden_act=("relu2",), **dict.fromkeys(BIASES, (False,))
+)
+
+# In order of preference.
+STOCK = (
+    GPT2,
+    _NEMOTRON,
+    _LLAMA,
+    _ARCEE,
+    _STABLELM,
+    _ERNIE,
+    _BERT,
+    _OPT,
+    *map(_mirrored, (GPT2, _NEMOTRON, _BERT, _OPT)),
+)
+LLAMA_CPP = (_GGUF_GPT2, _GGUF_NEMOTRON, _GGUF_LLAMA, _GGUF_ARCEE, _mirrored(_GGUF_GPT2))
 
 
 def nearest(architectures: tuple[Architecture, ...], config: TinyGPTConfig) -> Architecture:

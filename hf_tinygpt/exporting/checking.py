@@ -135,4 +135,4 @@ def check_saved_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase | Non
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> Any:
     ids = tokenizer(encodable(tokenizer, AWKWARD_TEXT), verbose=False)["input_ids"]
-    return tokenizer.get_vocab(), ids, tokenizer.decode(ids), tokenizer.chat_template
+    return tokenizer.get_vocab(), ids, tokenizer.decode(ids, skip_special_tokens=True), tokenizer.chat_template

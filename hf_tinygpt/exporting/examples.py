@@ -22,23 +22,28 @@ def _token_count(tokenizer: PreTrainedTokenizerBase, text: str) -> int:
 
 
 def example_prompt(source: Source) -> tuple[str, list[int]]:
-    """A word and its ids; without a tokenizer, one id. It comes from no training text: cards repeat it."""
+    """A word in the model's own script, and its ids. Without a tokenizer, one id."""
     if (tokenizer := source.tokenizer) is None:
         return "", [source.settings.bos_token_id or 0]
     vocabulary = tokenizer.get_vocab()
-    letters = sorted(token for token in vocabulary if len(token) == 1 and token.isalnum())
-    # A model of Chinese or Russian text has the letters of "The" as bytes at best, and has never seen them.
-    word = "The" if set("The") <= set(letters) and source.window > 4 else None
-    word = word or next(iter(letters), None) or str(tokenizer.decode([max(vocabulary.values())]))
+    ids = sorted(index for token, index in vocabulary.items() if not token.startswith("<0x"))
+    texts = [text.strip() for text in tokenizer.batch_decode([[index] for index in ids[:: 1 + len(ids) // 1000]])]
+    words = [text for text in texts if text.isalpha()] or [text for text in texts if text] or [" "]
+    word = words[len(words) // 2]
+    if word.isascii() and set("The") <= vocabulary.keys() and source.window > len("The") + 1:
+        word = "The"
     return word, list(tokenizer.encode(word, verbose=False))
 
 
 def example_message(source: Source) -> tuple[str, list[int]] | None:
     """For a chat model: a user's message and the ids of its whole prompt, if they leave room for a reply."""
-    tokenizer, message = source.tokenizer, "Hello"
-    if tokenizer is None or not tokenizer.chat_template or encodable(tokenizer, message) != message:
+    if source.tokenizer is None or not source.tokenizer.chat_template:
         return None
-    ids = ChatFormat(tokenizer).prompt_ids([Message("user", message)])
+    message = "Hello"
+    try:
+        ids = ChatFormat(source.tokenizer).prompt_ids([Message("user", message)])
+    except Exception:  # the template wants another kind of conversation, or the tokenizer lacks a character
+        return None
     return (message, ids) if len(ids) < source.window else None
 
 

@@ -1,7 +1,7 @@
 """Change a decoder's weights, and none of its logits, until its switches are those that an architecture has.
 
-The result is still one of our decoders, so our own forward can check it. No tensor is changed in place.
-Shapes are as in modeling_tinygpt.py.
+But for the order of rotary pairs, the result is still one of our decoders, so our own forward can check it.
+No tensor is changed in place. Shapes are as in modeling_tinygpt.py.
 """
 
 import copy
@@ -33,6 +33,8 @@ class Decoder:
     def fit(self, architecture: Architecture) -> None:
         config = self.config
         self._fold_embedding_scale()
+        if architecture.mirrors_stream:
+            self._mirror()
         if not architecture.groups_heads:
             self._repeat_key_values()
         width = self._width_for(architecture)
@@ -40,6 +42,8 @@ class Decoder:
             self._pad_heads(width // config.num_attention_heads)
         self._widen(width)
         self._fold_attention_scale()
+        if architecture.pairs_neighbours:
+            self.reorder_rotary_pairs(to_neighbours=True)
         self.add_biases(*architecture.biases)
         if architecture.has_head_bias:
             self.add_biases("lm_head_bias")
@@ -137,19 +141,31 @@ class Decoder:
             return
         if config.norm_placement == "post":
             # The stream passes through the norms, so only whole copies of it keep their mean and variance.
-            self.untie()
-            self._change(_NORMS + _WRITERS, lambda rows: torch.cat([rows] * (width // old)))
-            self._change(_TABLES, lambda table: table.repeat(1, width // old))
-        else:
-            # A feature at the mean adds nothing to the sum of squares, which is then divided by a larger count.
-            extend = _with_means if config.norm_type == "layer" else _with_zeros
-            self._change(_WRITERS, lambda rows: extend(rows, width))
-            self._change(_TABLES, lambda table: extend(table.T, width).T)
-            self._change(_NORMS, lambda gain: gain * (old / width) ** 0.5, biases=False)
-            self._change(_NORMS, lambda vector: _with_zeros(vector, width))
-            config.rms_norm_eps = config.final_norm_eps = config.rms_norm_eps * old / width
-        self._change(_READERS, lambda matrix: pad(matrix, (0, width - old)), biases=False)
-        config.hidden_size = width
+            self._copy_stream([1] * (width // old))
+            return
+        # A feature at the mean adds nothing to the sum of squares, which is then divided by a larger count.
+        extend = _with_means if config.norm_type == "layer" else _with_zeros
+        self._extend_stream(width, lambda rows: extend(rows, width))
+        self._change(_NORMS, lambda gain: gain * (old / width) ** 0.5, biases=False)
+        self._change(_NORMS, lambda vector: _with_zeros(vector, width))
+        config.rms_norm_eps = config.final_norm_eps = config.rms_norm_eps * old / width
+
+    def _mirror(self) -> None:
+        """A stream beside its negative has a mean of zero, and there a layer norm is an RMS norm."""
+        self._copy_stream([1, -1])
+        self.config.norm_type = "layer"
+
+    def _copy_stream(self, signs: list[int]) -> None:
+        self.untie()  # a tied head would read every copy
+        self._change(_NORMS, lambda vector: vector.repeat(len(signs)))
+        self._extend_stream(len(signs) * self.config.hidden_size, lambda rows: torch.cat([s * rows for s in signs]))
+
+    def _extend_stream(self, width: int, extend: Callable[[Tensor], Tensor]) -> None:
+        """`extend` takes a tensor with a row for each feature, and gives one with `width` rows."""
+        self._change(_WRITERS, extend)
+        self._change(_TABLES, lambda table: extend(table.T).T.contiguous())
+        self._change(_READERS, lambda matrix: pad(matrix, (0, width - matrix.shape[1])), biases=False)
+        self.config.hidden_size = width
 
     def _fold_head_bias(self) -> None:
         """A layer norm's features sum to zero. So with 1 added to each, a row's sum acts as its bias."""

@@ -58,9 +58,7 @@ def translate(source: Source) -> Vocabulary:
     if not vocabulary.ends and vocabulary.kind != "rwkv":  # the other two would stop at an ordinary token
         vocabulary.ends, vocabulary.added_tokens = [len(tokens)], 1
         vocabulary.tokens.append((END_OF_TEXT if END_OF_TEXT not in texts.values() else "</s>", TokenType.CONTROL))
-        vocabulary.notes.append(
-            "llama.cpp needs an end token, so one was added. The command keeps it from being drawn."
-        )
+        vocabulary.notes.append("llama.cpp needs an end token, so one was added.")
     return vocabulary
 
 

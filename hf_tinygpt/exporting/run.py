@@ -58,6 +58,7 @@ def export(
     exporter_class = _exporter_class(format)
     source, loaded = open_source(model, tokenizer)
     exporter: Exporter = exporter_class(source, path, precision)
+    usage = exporter.usage(str(path))
     held = [loaded]  # handed over, so that the weights can be freed before the check loads their copy
     del loaded
     if folder is None:
@@ -65,7 +66,6 @@ def export(
             check, size = _write_and_check(exporter, held, staged)
     else:
         check, size = _fill_folder(folder, exporter, held, format)
-    usage = exporter.usage(str(path))
     return ExportResult(path, format, exporter.title, size, exporter.checked_by, check, exporter.notes, usage)
 
 

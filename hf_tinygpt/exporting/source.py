@@ -23,6 +23,7 @@ from .architectures import GPT2
 from .weights import Weights, assemble, gathered, is_layer_matrix
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json")
+STOCK_TOP_K = 50  # what a stock class takes when none is set
 CARRIED_SECTIONS = ("Data", "Results", "Import")
 # GPT-2's name for each of our fields.
 GPT2_FIELDS = {
@@ -121,8 +122,8 @@ def _gpt2_switches(stock: Any) -> TinyGPTConfig:
 def _settings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> GenerationConfig:
     """The model's generation settings, with what this package does unasked spelt out."""
     settings = copy.deepcopy(model.generation_config)
-    if settings.do_sample and settings.top_k is None and isinstance(model, TinyGPTForCausalLM):
-        settings.top_k = 0  # a stock class would take 50
+    if settings.do_sample and settings.top_k is None:
+        settings.top_k = 0 if isinstance(model, TinyGPTForCausalLM) else STOCK_TOP_K
     if tokenizer is not None and (spare_rows := range(embedding_rows(tokenizer), model.config.vocab_size)):
         settings.suppress_tokens = sorted({*(settings.suppress_tokens or ()), *spare_rows})
     vars(settings)["_from_model_config"] = False  # or loading would derive the settings from the config again

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from .. import __version__
 from ..errors import InputError
+from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
-from ..publishing.card import public_name
 from ..terminal import shell_command
 from .architectures import LLAMA_CPP, choose, other_formats
 from .checking import Check, Probe
@@ -31,7 +31,6 @@ FILE_TYPES = {
     "f16": gguf.LlamaFileType.MOSTLY_F16,
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
-NEIGHBOURING_PAIRS = ("llama", "arcee")  # the graphs whose rotation pairs feature i with i + 1
 ROWS_AT_ONCE = 1024  # bounds the temporary arrays of quantising
 
 
@@ -59,6 +58,10 @@ class GGUFExporter(Exporter):
         if self.is_relu:
             self.notes.append("Its ReLU needs float32 throughout. Run it on the CPU, and do not quantise the file.")
         self.notes += self.vocabulary.notes
+        suppressed = [token for token in source.settings.suppress_tokens or () if token < self.kept_tokens]
+        self.unwanted_tokens = [*suppressed, *range(self.kept_tokens, len(self.vocabulary.tokens))]
+        if self.unwanted_tokens:
+            self.notes.append("llama.cpp draws from every token. The command's -l rules out those that are not text.")
 
     def probe(self, model: PreTrainedModel) -> Probe:
         """Rows of the embedding beyond the tokenizer are left out of the file, and so out of the probe."""
@@ -74,8 +77,6 @@ class GGUFExporter(Exporter):
             decoder.relu_through_gelu()
         if self.architecture.name == "nemotron":  # its graph has no tied head
             decoder.untie()
-        if self.architecture.name in NEIGHBOURING_PAIRS:
-            decoder.reorder_rotary_pairs(to_neighbours=True)
         self.written_config = decoder.config
 
         tensors = dict(renamed(decoder.weights, decoder.config, self.architecture.names))
@@ -104,7 +105,7 @@ class GGUFExporter(Exporter):
     def _describe(self, writer: gguf.GGUFWriter) -> None:
         config, settings, card = self.written_config, self.source.settings, self.source.card
         writer.add_string(f"{SIGNATURE}.version", __version__)  # first, where `destination` looks for it
-        writer.add_name(public_name(self.out.absolute()).removesuffix(".gguf").encode(errors="replace").decode())
+        writer.add_name(self.out.stem.encode(errors="replace").decode())
         writer.add_description("\n".join([card.origin, *(line for lines in card.sections.values() for line in lines)]))
         if card.license:
             writer.add_license(card.license if isinstance(card.license, str) else ", ".join(map(str, card.license)))
@@ -129,12 +130,15 @@ class GGUFExporter(Exporter):
         writer.add_sampling_top_k(settings.top_k or 0)
         writer.add_sampling_top_p(settings.top_p or 1.0)
         writer.add_sampling_min_p(settings.min_p or 0.0)
+        if settings.repetition_penalty:
+            writer.add_sampling_penalty_repeat(settings.repetition_penalty)
+            writer.add_sampling_penalty_last_n(config.max_position_embeddings)
         add_vocabulary(writer, self.vocabulary, self.source)
 
     def check(self, path: Path, probe: Probe) -> Check:
         config = self.written_config
         decoder = Decoder(config, _read_weights(path, config, self.architecture.names))
-        if self.architecture.name in NEIGHBOURING_PAIRS:
+        if self.architecture.pairs_neighbours:
             decoder.reorder_rotary_pairs(to_neighbours=False)
         logits = probe.run(assemble(TinyGPTForCausalLM, config, decoder.weights))
         return Check.of(probe.logits[..., : self.kept_tokens], logits[..., : self.kept_tokens], self.is_exact)
@@ -146,8 +150,7 @@ class GGUFExporter(Exporter):
             word, ids = message
             words[3:] = ["--jinja", "-cnv", "-st", "-p", word]
         words += ["-n", str(new_tokens(self.source, ids))]
-        unwanted = [token for token in self.source.settings.suppress_tokens or () if token < self.kept_tokens]
-        for token in (*unwanted, *range(self.kept_tokens, len(self.vocabulary.tokens))):
+        for token in self.unwanted_tokens:
             words += ["-l", f"{token}-inf"]
         if self.is_exact:  # by default, attention is rounded to 16 bits
             words += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
@@ -161,7 +164,7 @@ def _encode(tensor: Tensor, kind: TensorType) -> NDArray[Any]:
         return np.concatenate([gguf.quantize(rows.contiguous().numpy(), kind) for rows in tensor.split(ROWS_AT_ONCE)])
 
 
-def _read_weights(path: Path, config: Any, names: dict[str, str]) -> Weights:
+def _read_weights(path: Path, config: TinyGPTConfig, names: dict[str, str]) -> Weights:
     # Copy-on-write, because torch shares no memory that is read-only.
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "c").tensors}
 

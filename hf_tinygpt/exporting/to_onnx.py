@@ -24,7 +24,7 @@ from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..publishing.folder import ONNX_FILE
 from ..terminal import format_size
-from ..text.tokenizer import embedding_rows
+from ..text.tokenizer import embedding_rows, save_tokenizer
 from .checking import Check, Probe, check_saved_tokenizer
 from .destination import SIGNATURE, is_single_file
 from .examples import example_prompt, new_tokens
@@ -88,7 +88,7 @@ class ONNXExporter(Exporter):
             (path / "config.json").write_text(json.dumps(_runtime_config(self.source.config), indent=2) + "\n")
             self.source.settings.save_pretrained(path)
             if self.source.tokenizer is not None:
-                self.source.tokenizer.save_pretrained(path)
+                save_tokenizer(self.source.tokenizer, path)
 
     def check(self, path: Path, probe: Probe) -> Check:
         if self.is_folder:
@@ -120,7 +120,7 @@ class ONNXExporter(Exporter):
         has_text = self.is_folder and source.tokenizer is not None
 
         def quoted(*parts: str) -> str:
-            return json.dumps("/".join(parts), ensure_ascii=False)
+            return repr("/".join(parts))
 
         lines = ["import numpy as np, onnxruntime" + ", tokenizers" * has_text]
         lines.append(f"session = onnxruntime.InferenceSession({quoted(path, *[ONNX_FILE] * self.is_folder)})")

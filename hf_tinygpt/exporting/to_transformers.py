@@ -13,12 +13,13 @@ from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.hub_tinygpt import loading_example
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..terminal import without_library_bars
+from ..text.tokenizer import save_tokenizer
 from .architectures import STOCK, choose
 from .checking import Check, Probe, check_saved_tokenizer
 from .examples import example_message, example_prompt, new_tokens
 from .exporter import Exporter
 from .folding import Decoder
-from .source import COMMON_FIELDS, GPT2_FIELDS, Source
+from .source import COMMON_FIELDS, GPT2_FIELDS, STOCK_TOP_K, Source
 from .weights import Weights, assemble, is_layer_matrix, module_of, renamed, skeleton
 
 OPT_POSITION_OFFSET = 2
@@ -56,9 +57,11 @@ class TransformersExporter(Exporter):
         if ours.tie_word_embeddings and not fitted.tie_word_embeddings:
             self.notes.append("The head is no longer tied to the embedding, which matters only to further training.")
         if fitted.hidden_size != ours.hidden_size:
-            self.notes.append(f"To fit its heads, its width is {fitted.hidden_size}, up from {ours.hidden_size}.")
+            self.notes.append(
+                f"For this class to hold it, its width is {fitted.hidden_size}, up from {ours.hidden_size}."
+            )
         if not self.source.settings.do_sample and self.source.settings.top_k is None:
-            self.notes.append("To sample from every token, pass top_k=0 with do_sample=True. The default is 50.")
+            self.notes.append(f"With do_sample=True, pass top_k=0 to draw from every token and not {STOCK_TOP_K}.")
 
     def write(self, weights: Weights, path: Path) -> None:
         model = assemble(self.model_class, self.config, self._stock_weights(self._fitted(weights)))
@@ -66,7 +69,8 @@ class TransformersExporter(Exporter):
         with without_library_bars():
             model.save_pretrained(path)
         if self.source.tokenizer is not None:
-            self.source.tokenizer.save_pretrained(path)
+            save_tokenizer(self.source.tokenizer, path)
+        _add_older_names(path, self.config)
 
     def _stock_weights(self, decoder: Decoder) -> Weights:
         name, weights = self.architecture.name, decoder.weights
@@ -103,10 +107,20 @@ class TransformersExporter(Exporter):
             lines.append(f'prompt = tokenizer({quoted}, return_tensors="pt")')
         else:
             lines = ["import torch", *lines, f'prompt = {{"input_ids": torch.tensor([{ids}])}}']
-        limit = len(ids) + new_tokens(self.source, ids)
-        lines.append(f"tokens = model.generate(**prompt, max_length={limit})")
+        lines.append(f"tokens = model.generate(**prompt, max_new_tokens={new_tokens(self.source, ids)})")
         lines.append("print(tokenizer.decode(tokens[0], skip_special_tokens=True))" if has_text else "print(tokens)")
         return "\n".join(lines)
+
+
+def _add_older_names(folder: Path, config: PreTrainedConfig) -> None:
+    """Transformers 4 would skip `rope_parameters` without a word, and knows our tokenizer's class by another name."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    additions = {"config.json": {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}}
+    for file in folder.glob("*config.json"):
+        fields = json.loads(file.read_bytes()) | additions.get(file.name, {})
+        if fields.get("tokenizer_class") == "TokenizersBackend":
+            fields["tokenizer_class"] = "PreTrainedTokenizerFast"
+        file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _stock_config(model_type: str, ours: TinyGPTConfig) -> PreTrainedConfig:
@@ -120,6 +134,9 @@ def _stock_config(model_type: str, ours: TinyGPTConfig) -> PreTrainedConfig:
         "gpt2": take(**{theirs: name for name, theirs in GPT2_FIELDS.items()}),
         "llama": llama | take("rms_norm_eps"),
         "arcee": llama | take("rms_norm_eps"),
+        "ernie4_5_moe": rotary
+        | take("head_dim", "rms_norm_eps")
+        | {"use_bias": True, "moe_layer_start_index": ours.num_hidden_layers},
         "nemotron": llama | whole_heads | take(norm_eps="rms_norm_eps"),
         "stablelm": rotary
         | whole_heads
