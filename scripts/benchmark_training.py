@@ -73,7 +73,7 @@ def run_product(training: str, scored: str, seed: int, budget: float) -> Row:
     return Row(seconds, score, run.model.num_parameters(), int(run.metrics["steps"]), peak_bytes())
 
 
-def in_new_process(function: Callable[..., Row], *arguments: Any) -> Row:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
