@@ -2,17 +2,15 @@
 
 import argparse
 import itertools
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from benchmark_training import in_new_process
+from benchmark_training import in_new_process, peak_bytes
 from hf_tinygpt import InputError, TinyGPTConfig, TinyGPTForCausalLM
 from hf_tinygpt.exporting.run import export
 from hf_tinygpt.terminal import format_size, without_library_bars
@@ -39,14 +37,6 @@ def save_model(folder: Path, preset: str, size: str) -> int:
     return 4 * model.num_parameters()
 
 
-def peak_memory() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def measure(model: Path, format: str, precision: str, weights: int) -> str:
     """The cells of one row. Memory is the whole process's, with Python and its libraries."""
     with tempfile.TemporaryDirectory(dir=model.parent) as folder:
@@ -55,7 +45,7 @@ def measure(model: Path, format: str, precision: str, weights: int) -> str:
             result = export(model, Path(folder, "out"), format=format, precision=precision)
         except InputError as error:
             return f"refused: {error} | | |"
-        seconds, peak = time.perf_counter() - start, peak_memory()
+        seconds, peak = time.perf_counter() - start, peak_bytes()
     return (
         f"{seconds:.0f} s | {format_size(peak)} ({peak / weights:.2f}x) | {format_size(result.bytes)} | {result.check}"
     )

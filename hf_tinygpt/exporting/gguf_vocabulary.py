@@ -151,8 +151,8 @@ def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, source: Source) -
     writer.add_add_eos_token(ends)
 
     stops = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, token in zip(stops, vocabulary.ends, strict=False):
-        add(token)
+    for add, end in zip(stops, vocabulary.ends, strict=False):
+        add(end)
     start = next(iter(vocabulary.ends), None) if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     for add, token in ((writer.add_bos_token_id, start), (writer.add_pad_token_id, tokenizer.pad_token_id)):
         if token is not None:

@@ -1,42 +1,45 @@
-"""Write an ONNX model as one file, with no local path in it, and with one tensor in memory at a time."""
+"""Write an ONNX model as one file, with no local path in it and no copy of its weights in memory."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir
+from numpy.typing import NDArray
 
 LARGEST_WEIGHTS = 2_000_000_000  # bytes; a protobuf message ends at 2 GiB
-_GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])  # 2: a length comes next, then the content
-_LENGTH_BYTES = 5
+
+Arrays = dict[str, NDArray[np.float32]]
+Pieces = list[bytes | memoryview]
 
 
-def save_graph(model: onnx_ir.Model, path: Path) -> None:
-    """`onnx.save` would hold three copies of the weights. This takes the weights out of `model`."""
-    weights: list[Any] = list(model.graph.initializers.values())
-    model.graph.initializers.clear()
+def save_graph(model: onnx_ir.Model, weights: Arrays, path: Path) -> None:
+    """Add `weights` as initializers. They are framed here, since `onnx.save` would hold three copies of them."""
     header = onnx_ir.to_proto(model)
     _drop_annotations(header)
-    graph = header.graph.SerializeToString()
+    graph: Pieces = [header.graph.SerializeToString()]
     header.ClearField("graph")
-
+    for name, values in weights.items():  # in protobuf, a message's fields may come in any order
+        graph += _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, _tensor(name, values))
     with path.open("wb") as file:
-        file.write(header.SerializeToString() + _GRAPH_TAG + bytes(_LENGTH_BYTES))
-        start = file.tell()
-        file.write(graph)
-        for weight in weights:  # in protobuf, a repeated field may go on anywhere in its message
-            part = onnx.GraphProto()
-            onnx_ir.serde.serialize_tensor_into(part.initializer.add(), weight.const_value)
-            part.initializer[0].name = weight.name
-            file.write(part.SerializeToString())
-        length = file.tell() - start
-        file.seek(start - _LENGTH_BYTES)
-        file.write(_padded_varint(length))
+        file.writelines([header.SerializeToString(), *_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph)])
 
 
-def _padded_varint(number: int) -> bytes:
+def _tensor(name: str, values: NDArray[np.float32]) -> Pieces:
+    header = onnx.TensorProto(name=name, dims=values.shape, data_type=onnx.TensorProto.FLOAT)
+    content = np.ascontiguousarray(values, "<f4").reshape(-1).view(np.uint8).data
+    return [header.SerializeToString(), *_field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, [content])]
+
+
+def _field(number: int, content: Pieces) -> Pieces:
+    """In protobuf's wire type 2: the field's number, the content's length, and the content."""
+    return [_varint(number << 3 | 2), _varint(sum(map(len, content))), *content]
+
+
+def _varint(number: int) -> bytes:
     """Seven bits a byte, the lowest first. The top bit says that another byte follows."""
-    return bytes(number >> 7 * index & 0x7F | 0x80 * (index < _LENGTH_BYTES - 1) for index in range(_LENGTH_BYTES))
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _drop_annotations(message: Any) -> None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import yaml
 from huggingface_hub import ModelCard
 from transformers import GenerationConfig, GPT2LMHeadModel, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -144,7 +143,7 @@ def _carried_card(name: str) -> CardFacts:
         return CardFacts(origin)
     try:
         card = ModelCard(text, ignore_metadata_errors=True)
-    except (ValueError, TypeError, yaml.YAMLError) as error:
+    except Exception as error:  # the YAML parser's errors have no common base with the client's
         raise InputError(
             f"The metadata in the {CARD} of {name} cannot be read, so its licence would be lost. Correct it. "
             f"({str(error).splitlines()[0]})"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
@@ -29,7 +29,7 @@ from .checking import Check, Probe, check_saved_tokenizer
 from .destination import SIGNATURE, is_single_file
 from .examples import example_prompt, new_tokens
 from .exporter import Exporter
-from .onnx_file import LARGEST_WEIGHTS, save_graph
+from .onnx_file import LARGEST_WEIGHTS, Arrays, save_graph
 from .source import Source
 from .weights import Weights, assemble
 
@@ -80,10 +80,11 @@ class ONNXExporter(Exporter):
     def write(self, weights: Weights, path: Path) -> None:
         # Eager attention is plain operators, with no branch on the mask or the length.
         model = assemble(TinyGPTForCausalLM, self.source.config, weights, attn_implementation="eager")
-        graph = _trace(model)
-        graph.producer_name, graph.producer_version = SIGNATURE, __version__
+        program = _trace(model)
+        arrays = _optimize_without_weights(program, CachedStep(model))
+        program.model.producer_name, program.model.producer_version = SIGNATURE, __version__
         self._graph_file(path).parent.mkdir(exist_ok=True)
-        save_graph(graph, self._graph_file(path))
+        save_graph(program.model, arrays, self._graph_file(path))
         if self.is_folder:
             (path / "config.json").write_text(json.dumps(_runtime_config(self.source.config), indent=2) + "\n")
             self.source.settings.save_pretrained(path)
@@ -95,10 +96,12 @@ class ONNXExporter(Exporter):
             check_saved_tokenizer(path, self.source.tokenizer)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        # Both buy speed with memory that one short run has no use for.
+        # All three buy speed with memory that one short run has no use for.
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")
-        session = onnxruntime.InferenceSession(self._graph_file(path), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            self._graph_file(path), options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"]
+        )
 
         config, (rows, length) = self.source.config, probe.ids.shape
         names = [*TOKEN_INPUTS, *_cache_names("past_key_values", config)]
@@ -161,7 +164,7 @@ def _trace(model: TinyGPTForCausalLM) -> Any:
     per_token = {0: "batch_size", 1: "sequence_length"}
     mask_axes = {0: "batch_size", 1: "total_sequence_length"}
     with _without_exporter_remarks():
-        program: Any = torch.onnx.export(
+        return torch.onnx.export(
             CachedStep(model).eval(),
             (ids, torch.ones(rows, cached + new, dtype=torch.long), ids.clone(), past),
             input_names=[*TOKEN_INPUTS, *_cache_names("past_key_values", model.config)],
@@ -175,8 +178,23 @@ def _trace(model: TinyGPTForCausalLM) -> Any:
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
+            optimize=False,
         )
-    return program.model
+
+
+def _optimize_without_weights(program: Any, step: CachedStep) -> Arrays:
+    """Returns them. The optimiser's rules remember their last match, which would keep every weight in memory."""
+    graph, weights = program.model.graph, step.state_dict()
+    values = [graph.initializers.pop(name) for name in weights if name in graph.initializers]
+    for value in values:
+        value.const_value = None
+    for parameter in step.parameters():  # the graph also remembers a tied weight under the name that it dropped
+        parameter.data = torch.empty(0)
+    graph.inputs.extend(values)
+    program.optimize()
+    for value in values:
+        graph.inputs.remove(value)
+    return {value.name: weights[value.name].numpy() for value in values if value.uses()}
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class TransformersExporter(Exporter):
         with torch.device("meta"):
             decoder = self._fitted(skeleton(TinyGPTForCausalLM, source.config).state_dict())
         self.config = _stock_config(self.architecture.name, decoder.config)
-        self.model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        self.model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         self.title = f"a stock {self.model_class.__name__}"
         self._note_differences(decoder.config)
 
