@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import InputError
 
 SIGNATURE = "hf_tinygpt"  # in the first bytes of each single file that we write
-_HEADER_BYTES = 96  # room for the signature, and none for a model's name
+_HEADER_BYTES = 128
 
 
 def is_single_file(format: str, out: Path) -> bool:

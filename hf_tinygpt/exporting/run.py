@@ -28,6 +28,7 @@ FORMATS = {
     "onnx": ("ONNXExporter", ("onnx", "onnxscript", "onnxruntime")),
 }
 PRECISIONS = ("f32", "f16", "q8_0")
+COLLECT_ABOVE_BYTES = 10_000_000  # a collection takes longer than a small export
 
 
 def export(
@@ -104,8 +105,9 @@ def _write_and_check(exporter: Exporter, held: list[PreTrainedModel], path: Path
     probe = exporter.probe(held.pop())
     exporter.write(weights, path)
     del weights
-    gc.collect()  # a model has cycles
     size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    if size > COLLECT_ABOVE_BYTES:
+        gc.collect()  # a model has cycles, so nothing else would free it
     return exporter.check(path, probe), size
 
 
