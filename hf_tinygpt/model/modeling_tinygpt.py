@@ -43,7 +43,7 @@ def make_residual_projection(config: TinyGPTConfig, in_features: int, bias: bool
 
 
 def position_angles(window: int, size: int, base: float) -> Tensor:
-    frequencies = base ** -(torch.arange(0, size, 2, dtype=torch.float32) / size)
+    frequencies = 1 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)  # rounded as stock classes do
     return torch.outer(torch.arange(window, dtype=torch.float32), frequencies)  # (W, size / 2)
 
 
