@@ -1,8 +1,7 @@
-"""Where an export goes. It is written aside and checked there, so a failure leaves `--out` as it was."""
+"""Where a single file goes. It is written aside and checked there, so a failure leaves `--out` as it was."""
 
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ def is_single_file(format: str, out: Path) -> bool:
     return format == "gguf" or (format == "onnx" and out.suffix.lower() == ".onnx")
 
 
-def check_file_free(out: Path, overwrite: bool) -> None:
+def _check_free(out: Path, overwrite: bool) -> None:
     if out.is_dir():
         raise InputError(f"--out {out} is a folder. Name a file.")
     if not os.path.lexists(out):
@@ -41,32 +40,26 @@ def _is_ours(path: Path) -> bool:
 @contextlib.contextmanager
 def staged_file(out: Path, overwrite: bool) -> Iterator[Path]:
     """A path to write to, which becomes `out` if the block succeeds."""
-    with removed_on_failure(*missing_folders(out.parent)):
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            aside = Path(tempfile.mkdtemp(prefix=".exporting-", dir=out.parent))
-        except OSError as error:
-            raise InputError(f"--out {out} cannot be written: {error.strerror}. Choose another.") from error
-        try:
-            yield aside / "model"
-            check_file_free(out, overwrite)  # again, since an export can take minutes
-            (aside / "model").replace(out)
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
-
-
-def missing_folders(path: Path) -> list[Path]:
-    """Those that making `path` would make, the innermost first."""
-    return [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
-
-
-@contextlib.contextmanager
-def removed_on_failure(*folders: Path) -> Iterator[None]:
-    """Only if they are empty by then: another program may have put something there."""
+    _check_free(out, overwrite)
+    made = [folder for folder in out.parents if not os.path.lexists(folder)]
     try:
-        yield
+        with _folder_beside(out) as aside:
+            staged = Path(aside, "model")
+            yield staged
+            with staged.open("r+b") as file:
+                os.fsync(file.fileno())
+            _check_free(out, overwrite)  # again, since an export can take minutes
+            staged.replace(out)
     except BaseException:
-        for folder in folders:
-            with contextlib.suppress(OSError):
+        for folder in made:
+            with contextlib.suppress(OSError):  # another program may have put something there
                 folder.rmdir()
         raise
+
+
+def _folder_beside(out: Path) -> tempfile.TemporaryDirectory[str]:
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".exporting-", dir=out.parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be written: {error.strerror}. Choose another.") from error

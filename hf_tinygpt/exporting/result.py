@@ -22,11 +22,15 @@ class ExportResult:
     def max_error(self) -> float:
         return self.check.max_error
 
+    @property
+    def verdict(self) -> str:
+        return f"Checked ({self.checked_by}): {self.check}."
+
     def summary(self) -> str:
         return "\n".join(
             [
                 f"Wrote {self.out}: {self.title}, {format_size(self.bytes)}.",
-                f"Checked ({self.checked_by}): {self.check}.",
+                self.verdict,
                 *(f"Note: {note}" for note in self.notes),
                 "",
                 f"Run it:\n  {self.usage}" if self.format == "gguf" else f"Run it in Python:\n\n{self.usage}",

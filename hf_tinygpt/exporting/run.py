@@ -5,29 +5,23 @@ import gc
 import importlib
 import importlib.util
 import os
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from safetensors import SafetensorError
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..loading import ModelSource
 from ..publishing.card import CardFacts, library_versions, public_name
 from ..publishing.folder import OutputFolder
 from ..terminal import say
-from .checking import Check
-from .destination import check_file_free, is_single_file, missing_folders, removed_on_failure, staged_file
+from .destination import is_single_file, staged_file
 from .exporter import Exporter
+from .options import FORMATS, ExportOptions
 from .result import ExportResult
 from .source import open_source, our_weights
 
-# Each format's exporter in `to_<format>.py`, and the packages that it alone needs.
-FORMATS = {
-    "transformers": ("TransformersExporter", ()),
-    "gguf": ("GGUFExporter", ("gguf",)),
-    "onnx": ("ONNXExporter", ("onnx", "onnxscript", "onnxruntime")),
-}
-PRECISIONS = ("f32", "f16", "q8_0")
 COLLECT_ABOVE_BYTES = 10_000_000  # a collection takes longer than a small export
 
 
@@ -46,42 +40,25 @@ def export(
     (a folder), "gguf" (a file) or "onnx" (a folder, or a file if `out` ends in .onnx). GGUF alone has a choice of
     `precision`: "f32", "f16" or "q8_0". `overwrite` replaces only what this package wrote.
     """
-    format, precision = str(format).lower(), str(precision).lower()
-    _check_options(out, format, precision)
-    path = Path(os.path.expanduser(out))
-    folder = None if is_single_file(format, path) else OutputFolder(str(path))
+    # An empty value is refused by name, where `None` would be taken for a default.
+    keywords = {"out": out or "", "format": format or "", "precision": precision, "overwrite": overwrite}
+    options = ExportOptions.from_keywords(keywords)
+    path = Path(options.out)
     _check_not_source(model, path)
-    if folder is None:
-        check_file_free(path, overwrite)
-    else:
-        folder.check_free(overwrite)
+    if is_single_file(options.format, path):
+        with staged_file(path, options.overwrite) as staged:
+            return _write_and_check(model, tokenizer, options, lambda exporter: staged)[1]
 
-    exporter_class = _exporter_class(format)
-    source, loaded = open_source(model, tokenizer)
-    exporter: Exporter = exporter_class(source, path, precision)
-    usage = exporter.usage(str(path))
-    held = [loaded]  # handed over, so that the weights can be freed before the check loads their copy
-    del loaded
-    if folder is None:
-        with staged_file(path, overwrite) as staged:
-            check, size = _write_and_check(exporter, held, staged)
-    else:
-        check, size = _fill_folder(folder, exporter, held, format)
-    return ExportResult(path, format, exporter.title, size, exporter.checked_by, check, exporter.notes, usage)
+    with OutputFolder(path, undone_by=BaseException) as folder:
+        folder.check_free(options.overwrite)
 
+        def stage(exporter: Exporter) -> Path:
+            return folder.stage_by_hand(exporter.described_model(), exporter.source.tokenizer)
 
-def _check_options(out: object, format: str, precision: str) -> None:
-    problems = []
-    if format not in FORMATS:
-        problems.append(f"--format is {format!r}; it must be one of {', '.join(FORMATS)}.")
-    if precision not in PRECISIONS:
-        problems.append(f"--precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}.")
-    elif precision != "f32" and format in FORMATS and format != "gguf":
-        problems.append(f"--precision {precision} is for --format gguf. Leave it out: {format} is written in f32.")
-    if not isinstance(out, str | os.PathLike) or not os.fspath(out):
-        problems.append(f"--out is {out!r}; it must be a path.")
-    if problems:
-        raise InputError("\n".join(problems))
+        exporter, result = _write_and_check(model, tokenizer, options, stage)
+        record = {"job": "export", "format": result.format, "check": dataclasses.asdict(result.check)}
+        folder.commit(record | {"versions": library_versions()}, _card_facts(exporter, result))
+    return result
 
 
 def _check_not_source(model: ModelSource, out: Path) -> None:
@@ -98,39 +75,41 @@ def _exporter_class(format: str) -> type[Exporter]:
     return getattr(importlib.import_module(f".to_{format}", __package__), class_name)
 
 
-def _write_and_check(exporter: Exporter, held: list[PreTrainedModel], path: Path) -> tuple[Check, int]:
-    """Returns the size in bytes too."""
+def _write_and_check(
+    given: ModelSource,
+    tokenizer: PreTrainedTokenizerBase | None,
+    options: ExportOptions,
+    stage: Callable[[Exporter], Path],
+) -> tuple[Exporter, ExportResult]:
+    """`stage` says where to write."""
+    exporter_class, out = _exporter_class(options.format), Path(options.out)
+    source, model = open_source(given, tokenizer)
+    exporter = exporter_class(source, out, options.precision)
+    weights, path = our_weights(model, source.config), stage(exporter)
     say(f"Writing {exporter.title}, and checking it.")
-    weights = our_weights(held[0], exporter.source.config)
-    probe = exporter.probe(held.pop())
-    exporter.write(weights, path)
-    del weights
+    probe = exporter.probe(model)
+    try:
+        exporter.write(weights, path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"--out {out} could not be written: {error}. Free some disk space, or choose another."
+        ) from error
+
+    del model, weights  # the check loads a copy of its own
     size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
     if size > COLLECT_ABOVE_BYTES:
         gc.collect()  # a model has cycles, so nothing else would free it
-    return exporter.check(path, probe), size
+    check, usage = exporter.check(path, probe), exporter.usage(str(out))
+    return exporter, ExportResult(
+        out, options.format, exporter.title, size, exporter.checked_by, check, exporter.notes, usage
+    )
 
 
-def _fill_folder(
-    folder: OutputFolder, exporter: Exporter, held: list[PreTrainedModel], format: str
-) -> tuple[Check, int]:
-    with removed_on_failure(*missing_folders(folder.private)):
-        folder.create()
-        staged = folder.stage_by_hand(exporter.described_model(), exporter.source.tokenizer)
-        try:
-            check, size = _write_and_check(exporter, held, staged)
-            record = {"job": "export", "format": format, "check": dataclasses.asdict(check)}
-            folder.commit(record | {"versions": library_versions()}, _card_facts(exporter, check, format))
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
-    return check, size
-
-
-def _card_facts(exporter: Exporter, check: Check, format: str) -> CardFacts:
+def _card_facts(exporter: Exporter, result: ExportResult) -> CardFacts:
     carried = exporter.source.card
     return dataclasses.replace(
         carried,
-        sections=carried.sections | {"Export": [f"Checked ({exporter.checked_by}): {check}.", *exporter.notes]},
-        example=exporter.usage(public_name(exporter.out)),
-        library="transformers.js" if format == "onnx" else "transformers",
+        sections=carried.sections | {"Export": [result.verdict, *result.notes]},
+        example=exporter.usage(public_name(result.out)),
+        library="transformers.js" if result.format == "onnx" else "transformers",
     )

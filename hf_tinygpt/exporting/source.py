@@ -11,12 +11,12 @@ from huggingface_hub import ModelCard
 from transformers import GenerationConfig, GPT2LMHeadModel, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from ..layout import CARD, PRIVATE
 from ..loading import ModelSource, check_ids_fit, load_model
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ..model.hub_tinygpt import is_model_card, saved_file
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..publishing.card import CardFacts, literal, public_name
-from ..publishing.folder import CARD
 from ..text.tokenizer import embedding_rows, load_tokenizer
 from .architectures import GPT2
 from .weights import Weights, assemble, gathered, is_layer_matrix
@@ -134,10 +134,10 @@ def _settings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None)
 
 
 def _carried_card(name: str) -> CardFacts:
-    """What stays true of the model after an export: its data, results, base and licence."""
+    """What stays true of the model after an export: its origin, data, results, base and licence."""
     origin = f"It was exported from {literal(public_name(name))} by hf_tinygpt."
     # A run keeps its card under `_run` where the user has a README of their own.
-    files = (saved_file(name, file, None) for file in ([f"_run/{CARD}"] if os.path.isdir(name) else []) + [CARD])
+    files = (saved_file(name, file, None) for file in ([f"{PRIVATE}/{CARD}"] if os.path.isdir(name) else []) + [CARD])
     texts = (file.read_text(encoding="utf-8-sig", errors="replace") for file in files if file)
     if (text := next(filter(is_model_card, texts), None)) is None:
         return CardFacts(origin)
@@ -150,6 +150,8 @@ def _carried_card(name: str) -> CardFacts:
         ) from error
     sections = {}
     if "hf_tinygpt" in (card.data.get("tags") or ()):  # another author's headings may cover anything
+        if earlier := re.search(r"^A causal language model .*? tokens\. (.*)", card.text, re.MULTILINE):
+            origin = f"{earlier[1]} {origin}"
         for heading, body in re.findall(r"^## ([^\n]*)\n(.*?)(?=^#|\Z)", card.text, re.MULTILINE | re.DOTALL):
             if heading in CARRIED_SECTIONS and (points := re.findall(r"^- (.*)", body, re.MULTILINE)):
                 sections[heading] = points

@@ -20,9 +20,9 @@ from transformers import DynamicCache
 
 from .. import __version__
 from ..errors import InputError
+from ..layout import ONNX_FILE
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
-from ..publishing.folder import ONNX_FILE
 from ..terminal import format_size
 from ..text.tokenizer import embedding_rows, save_tokenizer
 from .checking import Check, Probe, check_saved_tokenizer

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.functional import pad
@@ -35,7 +35,7 @@ class TransformersExporter(Exporter):
         with torch.device("meta"):
             decoder = self._fitted(skeleton(TinyGPTForCausalLM, source.config).state_dict())
         self.config = _stock_config(self.architecture.name, decoder.config)
-        self.model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        self.model_class = cast(type[PreTrainedModel], MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)])
         self.title = f"a stock {self.model_class.__name__}"
         self._note_differences(decoder.config)
 

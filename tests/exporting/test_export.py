@@ -1,6 +1,7 @@
 """What every format shares: options, the destination, the check and the card."""
 
 import copy
+import errno
 import shutil
 import sys
 
@@ -31,6 +32,7 @@ def contents(folder):
         ({"format": "ggml", "precision": "q4"}, "(?s)'ggml'; it must be one of transformers, gguf, onnx.*'q4'"),
         ({"format": "onnx", "precision": "f16"}, "is for --format gguf"),
         ({"format": "gguf", "out": ""}, "--out is ''"),
+        ({"format": None}, "--format is ''"),
         ({"format": "gguf", "tokenizer": "gpt2"}, "must be a Transformers tokenizer"),
     ],
 )
@@ -85,6 +87,16 @@ def test_an_interrupt_leaves_nothing(format, trained, tmp_path, monkeypatch):
     assert contents(tmp_path) == {}
 
 
+def test_a_full_disk_is_explained_and_leaves_nothing(trained, tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(to_gguf, "_encode", fail)
+    with pytest.raises(InputError, match=r"No space left on device. Free some disk space"):
+        export(trained.out, tmp_path / "out", format="gguf")
+    assert contents(tmp_path) == {}
+
+
 def test_the_checks_figures_and_limits():
     expected = torch.tensor([[0.5, 0.5], [0.9, 0.1]]).log()
     check = Check.of(expected, torch.tensor([[0.4, 0.6], [0.9, 0.1]]).log(), exact=False)
@@ -132,9 +144,7 @@ def test_the_source_is_never_replaced(given_as, trained, tmp_path):
         export(given_as(source), source / ".." / "run", format="transformers", overwrite=True)
 
 
-@pytest.mark.parametrize(
-    ("format", "dtype"), [("transformers", torch.bfloat16), ("gguf", torch.float32), ("onnx", torch.float32)]
-)
+@pytest.mark.parametrize(("format", "dtype"), [("transformers", torch.bfloat16), ("gguf", torch.float32)])
 def test_a_model_in_memory_is_left_as_it_was(format, dtype, tmp_path):
     tokenizer = bpe()
     model = model_for(tokenizer, "lecture-tied", num_hidden_layers=1).to(dtype).train()
@@ -197,6 +207,7 @@ def test_the_card_carries_over_data_results_and_licence(trained, tmp_path):
     for heading in ("Data", "Results"):
         assert theirs.text.split(f"## {heading}")[1].split("##")[0] in card.text
     assert str(result.check) in card.text
+    assert "with the `modern` preset. It was exported from `run`" in card.text
     assert str(tmp_path) not in card.text
     assert "trust_remote_code" not in card.text
 

@@ -99,6 +99,11 @@ def test_the_tokenizer_and_seeded_samples_are_the_same(trained, tmp_path):
     assert_close(*samples)
 
 
+def test_rounding_does_not_grow_with_a_long_rotary_window(tmp_path):
+    model = tiny_model(max_position_embeddings=2048, head_dim=64, num_hidden_layers=1)
+    assert export(model, tmp_path, format="transformers").max_error < 1e-5
+
+
 def test_transformers_4_finds_the_rotation_under_its_own_names(tmp_path):
     export(tiny_model(rope_theta=500.0), tmp_path, format="transformers")
     config = json.loads((tmp_path / "config.json").read_text())

@@ -1,0 +1,40 @@
+"""Every option of an export, declared once for the Python API and the command's help."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ..options import Options, option, path_or_name
+
+# Each format's exporter in `to_<format>.py`, and the packages that it alone needs.
+FORMATS = {
+    "transformers": ("TransformersExporter", ()),
+    "gguf": ("GGUFExporter", ("gguf",)),
+    "onnx": ("ONNXExporter", ("onnx", "onnxscript", "onnxruntime")),
+}
+PRECISIONS = ("f32", "f16", "q8_0")
+_SECTION = "Options"
+
+
+def _any_case_of(names: Collection[str], help: str, default: str | None = None) -> Any:
+    def check(value: Any) -> str:
+        if (name := str(value).lower()) not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return name
+
+    return option(_SECTION, str, check, f"{help}: {', '.join(names)}.", default, "NAME")
+
+
+@dataclass(frozen=True)
+class ExportOptions(Options):
+    job = "export"
+
+    out: str = option(_SECTION, str, path_or_name, "A folder; for gguf, or if it ends in .onnx, a file.", None, "PATH")
+    format: str = _any_case_of(FORMATS, "What to write")
+    precision: str = _any_case_of(PRECISIONS, "Of a GGUF file's weights", "f32")
+    overwrite: bool = option(_SECTION, bool, bool, "Replace what this package wrote at --out.", False)
+
+    def _conflicts(self) -> list[str]:
+        if self.precision != "f32" and self.format not in ("gguf", None):
+            return [f"--precision {self.precision} is for --format gguf. Leave it out: {self.format} is always f32."]
+        return []
