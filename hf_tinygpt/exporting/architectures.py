@@ -27,7 +27,7 @@ class Architecture:
     def obstacles(self, config: TinyGPTConfig) -> list[str]:
         """The switches that it cannot hold."""
         at_fault = [name for name, values in self.allows.items() if getattr(config, name) not in values]
-        if config.final_norm and config.final_norm_eps != config.rms_norm_eps:
+        if config.final_norm and config.norm_placement == "pre" and config.final_norm_eps != config.rms_norm_eps:
             at_fault.append("final_norm_eps")
         is_narrow = config.num_attention_heads * config.head_dim < config.hidden_size
         if self.fills_width and is_narrow and config.position_embedding_type == "rotary":
@@ -50,7 +50,7 @@ def _graph(positions: str, norm: str, gated: bool = False, placement: str = "pre
         "norm_type": (norm,),
         "gated_mlp": (gated,),
         "norm_placement": (placement,),
-        "final_norm": (placement == "pre",),
+        "final_norm": (True,) if placement == "pre" else (False, True),  # there it becomes one more layer
         "embedding_norm": (False,),
         "lm_head_bias": (False, True) if norm == "layer" else (False,),  # it is folded into the last norm's bias
     }

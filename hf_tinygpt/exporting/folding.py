@@ -33,6 +33,8 @@ class Decoder:
     def fit(self, architecture: Architecture) -> None:
         config = self.config
         self._fold_embedding_scale()
+        if config.norm_placement == "post" and config.final_norm:
+            self._final_norm_as_layer()
         if architecture.mirrors_stream:
             self._mirror()
         if not architecture.groups_heads:
@@ -103,14 +105,33 @@ class Decoder:
             return
         self.weights[EMBEDDING] = self.weights[EMBEDDING] * scale
         if self.config.tie_word_embeddings:  # the head has grown with the table
-            for key in {f"{self._last_norm}.weight", f"{self._last_norm}.bias"} & self.weights.keys():
-                self.weights[key] = self.weights[key] / scale
+            self._scale_norm(self._last_norm, 1 / scale)
 
     def _fold_attention_scale(self) -> None:
         usual = self.config.head_dim**-0.5
         ratio, self.config.attention_scale = self.config.attention_scale / usual, usual
         if ratio != 1:
             self._change_heads("q", lambda heads: heads * ratio)
+
+    def _final_norm_as_layer(self) -> None:
+        """A post-norm layer of zeros is two norms in a row. Those act as one, whose eps the input's scale sets.
+
+        On s x, with a first gain of 1, they divide x by the root of (1 + eps) variance + (eps / s)².
+        """
+        config, weights, eps = self.config, self.weights, self.config.rms_norm_eps
+        last, new = (f"model.layers.{config.num_hidden_layers + offset}." for offset in (-1, 0))
+        for key in [key for key in weights if key.startswith(last)]:
+            weights[key.replace(last, new)] = torch.zeros_like(weights[key])
+        weights[f"{new}attention_norm.weight"] = torch.ones(config.hidden_size)
+        weights[f"{new}mlp_norm.weight"] = weights.pop("model.norm.weight") * (1 + eps) ** 0.5
+        if config.norm_bias:
+            weights[f"{new}mlp_norm.bias"] = weights.pop("model.norm.bias")
+        self._scale_norm(f"{last}mlp_norm", eps / ((1 + eps) * config.final_norm_eps) ** 0.5)
+        config.num_hidden_layers, config.final_norm = config.num_hidden_layers + 1, False
+
+    def _scale_norm(self, name: str, factor: float) -> None:
+        for key in {f"{name}.weight", f"{name}.bias"} & self.weights.keys():
+            self.weights[key] = self.weights[key] * factor
 
     def _repeat_key_values(self) -> None:
         config = self.config

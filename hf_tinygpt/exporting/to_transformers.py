@@ -60,6 +60,8 @@ class TransformersExporter(Exporter):
             self.notes.append(
                 f"For this class to hold it, its width is {fitted.hidden_size}, up from {ours.hidden_size}."
             )
+        if fitted.num_hidden_layers != ours.num_hidden_layers:
+            self.notes.append("This class has no final norm, so one more layer, otherwise empty, does that work.")
         if not self.source.settings.do_sample and self.source.settings.top_k is None:
             self.notes.append(f"With do_sample=True, pass top_k=0 to draw from every token and not {STOCK_TOP_K}.")
 

@@ -20,7 +20,9 @@ AWKWARD = [
 ]
 
 
-def _bias_fits_norm(switches):
+def _made_possible(switches):
+    if switches["position_embedding_type"] == "rotary":
+        switches = switches | {"head_dim": switches["head_dim"] // 2 * 2}
     return switches | {"norm_bias": switches["norm_bias"] and switches["norm_type"] == "layer"}
 
 
@@ -30,7 +32,7 @@ _FOLDED = {name: st.booleans() for name in _FLAGS} | {
     "position_embedding_type": st.sampled_from(["learned", "sinusoidal", "rotary"]),
     "num_key_value_heads": st.sampled_from([1, 2, 4]),
     "hidden_size": st.sampled_from([24, 22]),
-    "head_dim": st.sampled_from([6, 4, 10]),
+    "head_dim": st.sampled_from([6, 4, 10, 5]),
     "embedding_scale": st.sampled_from([1.0, 4.0, 24**0.5]),
     "attention_scale": st.sampled_from([None, 0.2]),
     "rms_norm_eps": st.sampled_from([1e-5, 1e-2]),
@@ -44,14 +46,14 @@ _GRAPH = {
     "final_norm": st.booleans(),
     "final_norm_eps": st.sampled_from([None, 1e-3]),
 }
-any_switches = st.fixed_dictionaries(_FOLDED, optional=_GRAPH).map(_bias_fits_norm)
+any_switches = st.fixed_dictionaries(_FOLDED, optional=_GRAPH).map(_made_possible)
 
 
 def switches_for(architecture):
     """Any value of each switch that it claims to hold, since few of `any_switches` would reach it."""
     allowed = {name: st.sampled_from(values) for name, values in architecture.allows.items()}
     drawn = st.fixed_dictionaries(_FOLDED | {"hidden_act": st.sampled_from(["relu", "silu"])} | allowed)
-    return drawn.map(_bias_fits_norm).filter(lambda each: not architecture.obstacles(config_of(each)))
+    return drawn.map(_made_possible).filter(lambda each: not architecture.obstacles(config_of(each)))
 
 
 def config_of(switches):

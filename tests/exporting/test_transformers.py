@@ -75,6 +75,14 @@ def test_llama_style_models_keep_their_width_and_tie(overrides, model_type):
     assert stock.lm_head.weight is stock.get_input_embeddings().weight
 
 
+@pytest.mark.parametrize("overrides", [{"embedding_norm": False}, {"rms_norm_eps": 0.1}, {"final_norm_eps": 0.3}])
+def test_a_final_norm_after_post_norm_layers_becomes_a_layer(overrides):
+    model = tiny_model("femto", final_norm=True, **overrides)
+    stock = exported(model)
+    assert stock.config.num_hidden_layers == TINY["num_hidden_layers"] + 1
+    assert_same_logits(stock, model)
+
+
 def test_a_chat_model_answers_where_this_package_cannot_be_imported(assistant, tmp_path):
     result = export(assistant.out, tmp_path / "stock", format="transformers")
     assert not list(result.out.glob("*.py"))
