@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import evaluate
     from .evaluation.scoring import Score
     from .evaluation.verdict import Verdict, verdict
+    from .exporting.result import ExportResult
+    from .exporting.run import export
     from .importing.result import ImportResult
     from .importing.run import import_model
     from .publishing.hub import push
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Chat",
+    "ExportResult",
     "ImportResult",
     "InputError",
     "MuonAdamW",
@@ -51,6 +54,7 @@ __all__ = [
     "TrainResult",
     "Verdict",
     "evaluate",
+    "export",
     "generate",
     "import_model",
     "optimizer_and_schedule",
@@ -75,6 +79,8 @@ _LAZY_MODULES = {
     "verdict": ".evaluation.verdict",
     "ImportResult": ".importing.result",
     "import_model": ".importing.run",
+    "ExportResult": ".exporting.result",
+    "export": ".exporting.run",
     "generate": ".sampling",
     "MuonAdamW": ".training.optimizer",
     "optimizer_and_schedule": ".training.optimizer",

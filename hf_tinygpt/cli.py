@@ -18,6 +18,8 @@ from .chatting import Chat
 from .devices import DEVICE_HELP
 from .errors import InputError
 from .evaluation.verdict import verdict
+from .exporting import run as exporting
+from .exporting.options import ExportOptions
 from .importing.options import ImportOptions
 from .importing.run import import_model
 from .options import Options, flag
@@ -82,7 +84,7 @@ def _as_parameter(option: dataclasses.Field[Any]) -> inspect.Parameter:
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,
-        default=inspect.Parameter.empty if option.name == "out" else option.default,
+        default=inspect.Parameter.empty if option.name in ("out", "format") else option.default,
         annotation=Annotated[kind, declaration],
     )
 
@@ -225,6 +227,13 @@ def import_command(
 ) -> None:
     """Turn a tutorial GPT's checkpoint into a model folder, and check that it is the same model."""
     print(import_model(checkpoint, reference=reference, text=text or None, tokenizer=tokenizer, **keywords).summary())
+
+
+@app.command()
+@_with_options(ExportOptions)
+def export(model: Model, **keywords: Any) -> None:
+    """Write a model that runs without this package: a stock Transformers class, GGUF or ONNX."""
+    print(printable(exporting.export(model, **keywords).summary()))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

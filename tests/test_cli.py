@@ -108,6 +108,13 @@ def test_import_says_its_status_and_a_refusal_writes_nothing(tinygpt, tmp_path):
     )
 
 
+def test_export_prints_its_check_and_a_refusal_writes_nothing(tinygpt, trained, tmp_path):
+    code, _, err = tinygpt("export", trained.out, "--format", "tflite", "--out", tmp_path / "a")
+    assert (code, "transformers, gguf, onnx" in err, list(tmp_path.iterdir())) == (1, True, [])
+    code, out, _ = tinygpt("export", trained.out, "--format", "transformers", "--out", tmp_path / "a")
+    assert (code, "NemotronForCausalLM" in out, bool(re.search(r"\d\.\de-0\d", out))) == (0, True, True)
+
+
 def test_help_lists_every_option(tinygpt):
     code, out, _ = tinygpt("train", "--help")
     listed = set(re.findall(r"--[a-z-]+", re.sub(r"\x1b\[[\d;]*m", "", out)))

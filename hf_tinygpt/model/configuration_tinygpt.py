@@ -186,6 +186,8 @@ class TinyGPTConfig(PreTrainedConfig):
         kwargs["auto_map"] = (kwargs.get("auto_map") or {}) | AUTO_MAP
         super().__post_init__(**kwargs)
         self.check_switches()
+        if self.head_dim % 2:  # so positions are not rotary; the library would refuse to save unused parameters too
+            self.rope_parameters = DERIVED
         # A saved config must open even if Trainer copied in an id from a tokenizer that outgrew the model.
         if self.transformers_version is None:
             self._check_token_ids()

@@ -34,7 +34,8 @@ def loading_example(name: str, architecture: str, with_tokenizer: bool = True) -
 
 
 def _name_line(name: str) -> str:
-    return f"name = {json.dumps(name)}  # a folder or a Hub id"
+    text = json.dumps(name, ensure_ascii=not name.isprintable())  # Python reads JSON's pairs of surrogates apart
+    return f"name = {text}  # a folder or a Hub id"
 
 
 def card_for_repo(card: str, repo_id: str) -> str:

@@ -101,7 +101,7 @@ def _layout(file: Path, lines: list[str], wanted: set[str], ended: bool) -> Layo
         if any(map(_width, rows := list(csv.reader(lines, **dialect)))):
             layouts.append(_find_header(rows, dialect, wanted))
     best = max(layouts, key=lambda layout: layout.evidence)
-    exact = best.dialect | {"skipinitialspace": False}
+    exact: dict[str, Any] = best.dialect | {"skipinitialspace": False}
     names = [cells for cells in csv.reader(lines, **exact) if _width(cells)][best.header_row]
     if not all(name.startswith(" ") for name in names[1:] or [""]):  # otherwise the spaces belong to the delimiter
         best = best._replace(dialect=exact)

@@ -93,6 +93,14 @@ def test_the_backbone_alone_saves_its_code(tmp_path):
     assert torch.equal(AutoModel.from_pretrained(tmp_path)(ids)[0], backbone(ids)[0])
 
 
+def test_an_odd_head_size_saves(tmp_path):
+    model, ids = tiny_model("lecture", hidden_size=22), random_ids(1, 9)
+    model.save_pretrained(tmp_path)
+    AutoModelForCausalLM.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    assert model.config.head_dim == 5
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "again")(ids).logits, model(ids).logits)
+
+
 def test_a_missing_bias_does_not_reset_its_weight(tmp_path):
     original = tiny_model()
     original.save_pretrained(tmp_path)
