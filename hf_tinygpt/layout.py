@@ -1,6 +1,9 @@
 """The names in an output folder: the model and its card at the top, and everything private under `_run`."""
 
 from pathlib import Path
+from typing import Any
+
+from .sealed import file_digest
 
 CARD = "README.md"
 CODE_FILES = ("configuration_tinygpt.py", "generation_tinygpt.py", "hub_tinygpt.py", "modeling_tinygpt.py")
@@ -25,6 +28,13 @@ REPORT = "report.html"
 LOCK = "lock"
 CACHE = "cache"
 UNFINISHED = "unfinished"
+
+
+def has_own_weights(folder: Path, record: dict[str, Any]) -> bool:
+    """False if the weights are no longer those that the record tells of."""
+    weights = folder / "model.safetensors"
+    recorded = record.get("files", {}).get(weights.name)
+    return recorded is None or (weights.is_file() and file_digest(weights) == recorded)
 
 
 def is_our_output(path: Path) -> bool:

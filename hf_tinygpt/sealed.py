@@ -20,16 +20,16 @@ def writing_whole(file: Path, sealed: bool = False) -> Iterator[IO[bytes]]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        partial.replace(file.with_name(f"{file.name}.{_digest(partial)}") if sealed else file)
+        partial.replace(file.with_name(f"{file.name}.{file_digest(partial)}") if sealed else file)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def is_intact(file: Path) -> bool:
-    return file.suffix == f".{_digest(file)}"
+    return file.suffix == f".{file_digest(file)}"
 
 
-def _digest(file: Path) -> str:
+def file_digest(file: Path) -> str:
     digest = xxhash.xxh3_64()
     with file.open("rb") as stream:
         while block := stream.read(2**20):

@@ -18,7 +18,8 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that reads this, and the run must still be saved
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def shell_command(words: Sequence[str]) -> str:

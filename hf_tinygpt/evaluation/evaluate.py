@@ -11,7 +11,7 @@ from ..loading import ModelSource, check_causal, check_ids_fit, open_model, wind
 from ..terminal import say
 from ..text.chat_format import ChatFormat, fitting_examples
 from ..text.encoding import check_lossless, encode_documents
-from ..text.sources import Data, ReadOptions, read_data
+from ..text.sources import Data, ReadOptions, check_column_used, read_data
 from .replies import score_replies
 from .scoring import Score, score_model
 
@@ -40,7 +40,9 @@ def evaluate(
 
 
 def read_scored_data(data: Any, texts: Iterable[Any] | None, reading: dict[str, Any], quiet: bool) -> Data:
-    scored = read_data(data, texts, ReadOptions.from_keywords(reading))
+    options = ReadOptions.from_keywords(reading)
+    scored = read_data(data, texts, options)
+    check_column_used(options, scored)
     if not quiet and (scored.columns or scored.skipped.counts):
         say(scored.describe())
     return scored

@@ -48,10 +48,12 @@ class Evidence:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self | None:
-        """None for a model that has none, such as one from the Hub."""
+        """None for a model that has none, such as one from the Hub, or one trained further since."""
         private = Path(folder, layout.PRIVATE).expanduser()
         try:
             record, fields = (json.loads((private / name).read_bytes()) for name in (layout.RECORD, layout.EXCERPTS))
+            if not layout.has_own_weights(private.parent, record):
+                return None
             for name in ("training_conversations", "validation_conversations"):
                 fields[name] = [tuple(Message(*message) for message in each) for each in fields[name]]
             return cls(record, Excerpts(**fields), (private / layout.METRICS).read_bytes())

@@ -38,7 +38,7 @@ class Verdict:
     score: Score
     compressor: str
     compressor_bits_per_byte: float
-    fit: str | None = None  # under-trained, well-fitted or overfitting
+    fit: str | None = None  # under-trained, well-fitted, overfitting, or worse than its base
     training_bits_per_byte: float | None = None
     copied_share: float | None = None  # of its samples
     held_out_copied_share: float | None = None  # of real text, which repeats itself too
@@ -125,6 +125,10 @@ def _fit(evidence: Evidence, on_training: float) -> tuple[str, str]:
     rose = checks[-1] > RISE * min(checks)
     figures = f"{on_training:.2f} bits per byte on its training text and {held_out:.2f} on held-out text"
     figures += f", after {passes:.1f} passes"
+    if held_out > (base := metrics.get("base_bits_per_byte", held_out)):
+        return "worse than its base", (
+            f"Worse than its base, which needed {base:.2f}: {figures}. Lower --lr, or keep the base."
+        )
     if passes >= 2 and (rose or gap > WIDE_GAP):
         kept = f" It was best at step {metrics['best_step']:,}, and that model was kept." if rose else ""
         return "overfitting", (

@@ -11,10 +11,10 @@ from huggingface_hub import ModelCard
 from transformers import GenerationConfig, GPT2LMHeadModel, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..layout import CARD, PRIVATE
+from ..layout import CARD
 from ..loading import ModelSource, check_ids_fit, load_model
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
-from ..model.hub_tinygpt import is_model_card, saved_file
+from ..model.hub_tinygpt import saved_card, saved_file
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..publishing.card import CardFacts, literal, public_name
 from ..text.tokenizer import embedding_rows, load_tokenizer
@@ -136,10 +136,7 @@ def _settings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None)
 def _carried_card(name: str) -> CardFacts:
     """What stays true of the model after an export: its origin, data, results, base and licence."""
     origin = f"It was exported from {literal(public_name(name))} by hf_tinygpt."
-    # A run keeps its card under `_run` where the user has a README of their own.
-    files = (saved_file(name, file, None) for file in ([f"{PRIVATE}/{CARD}"] if os.path.isdir(name) else []) + [CARD])
-    texts = (file.read_text(encoding="utf-8-sig", errors="replace") for file in files if file)
-    if (text := next(filter(is_model_card, texts), None)) is None:
+    if (text := saved_card(name)) is None:
         return CardFacts(origin)
     try:
         card = ModelCard(text, ignore_metadata_errors=True)

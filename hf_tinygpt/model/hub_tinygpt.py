@@ -1,7 +1,9 @@
 """`push_to_hub` that leaves a usable repo: the library's own sends no tokenizer, and a card of blanks."""
 
+import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 import tempfile
@@ -16,7 +18,11 @@ from transformers.utils.hub import cached_file
 
 from .configuration_tinygpt import AUTO_MAP, TinyGPTConfig
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE)
+
+_NAME_LINE = re.compile(r'^name = ".*"  # a folder or a Hub id$', re.MULTILINE)
+_SEAL = re.compile(r"<!-- hf_tinygpt: (\w+) -->")
 
 logger = logging.getLogger(__name__)
 
@@ -40,79 +46,111 @@ def _name_line(name: str) -> str:
 
 def card_for_repo(card: str, repo_id: str) -> str:
     """The card, with its example loading from the repo."""
-    return re.sub(r'^name = ".*"  # a folder or a Hub id$', lambda _: _name_line(repo_id), card, flags=re.MULTILINE)
+    return _NAME_LINE.sub(lambda _: _name_line(repo_id), card)
 
 
 def plain_card(repo_id: str, architecture: str, with_tokenizer: bool) -> str:
     """For weights whose training nothing is known about."""
-    return (
+    return sealed_card(
         "---\nlibrary_name: transformers\ntags:\n- hf_tinygpt\n---\n\n# A small language model\n\n"
         f"```python\n{loading_example(repo_id, architecture, with_tokenizer)}\n```\n"
     )
 
 
-def is_model_card(text: str) -> bool:
-    """A README without metadata is somebody's notes, which must not be published in passing."""
-    return re.match(r"\ufeff?\s*---\s*\n.*?^(library_name|tags|pipeline_tag|license):", text, re.S | re.M) is not None
+def sealed_card(card: str) -> str:
+    """The card, ending in a hash that shows whether anyone has edited it since."""
+    return f"{_SEAL.sub('', card).rstrip()}\n\n<!-- hf_tinygpt: {_card_digest(card)} -->\n"
+
+
+def is_unedited(card: str) -> bool:
+    return _SEAL.findall(card) == [_card_digest(card)]
+
+
+def _card_digest(card: str) -> str:
+    return hashlib.sha256("".join(_NAME_LINE.sub("", _SEAL.sub("", card)).split()).encode()).hexdigest()[:16]
+
+
+def saved_card(source: str | None, token: Any = None) -> str | None:
+    """The card of a folder or a repo. A README without a model's metadata is somebody's notes, and not for sending."""
+    # A run puts its card under `_run` if the README at the top is the user's, and so not about this model.
+    for name in ["_run/README.md"] * os.path.isdir(source or "") + ["README.md"]:
+        if file := saved_file(source, name, token):
+            text = file.read_text(encoding="utf-8-sig", errors="replace")
+            if re.match(r"\s*---\s*\n(?:(?!---).*\n)*?(library_name|pipeline_tag):", text):
+                return text
+    return None
 
 
 class TinyGPTHubMixin(PreTrainedModel):
     config: TinyGPTConfig
+    trained_with: PreTrainedTokenizerBase | None = None  # set on the model that `train` returns
 
     def push_to_hub(self, repo_id: str, *, tokenizer: PreTrainedTokenizerBase | None = None, **kwargs: Any) -> Any:
         """The library's `push_to_hub`, then a tokenizer and a card.
 
-        The tokenizer is the one given, or else the one saved where this model was loaded from. A card that the repo
-        already has is kept.
+        The tokenizer is the one given, or else the one saved where this model was loaded from. A card that someone has
+        written or edited in the repo is kept.
         """
         token = kwargs.get("token")
         api = HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=kwargs.get("private"), exist_ok=True).repo_id
-        had_card = api.file_exists(repo_id, "README.md")
+        had_model, old_card = api.file_exists(repo_id, "config.json"), saved_file(repo_id, "README.md", token)
+        needs_card = old_card is None or is_unedited(old_card.read_text(encoding="utf-8", errors="replace"))
+        unchanged = self._is_as_saved(token)
         commit: Any = super().push_to_hub(repo_id, **kwargs)
         revision = commit.pr_revision or kwargs.get("revision")
 
         with tempfile.TemporaryDirectory() as folder:
-            if tokenizer is None:
-                has_tokenizer = self._add_source_tokenizer(Path(folder), repo_id, token, revision)
-            else:
+            if tokenizer := tokenizer or self.trained_with:
                 has_tokenizer = bool(tokenizer.save_pretrained(folder))
+            else:
+                has_tokenizer = self._add_source_tokenizer(
+                    Path(folder), repo_id, token, revision, had_model and unchanged
+                )
             if not has_tokenizer:
                 logger.warning("%s has no tokenizer yet. Call tokenizer.push_to_hub, or pass tokenizer=.", repo_id)
-            if not had_card:
-                card = self._source_card(token) or plain_card(repo_id, type(self).__name__, has_tokenizer)
+            if needs_card:
+                # A card's results hold only for the weights that it was written for.
+                card = saved_card(self.name_or_path, token) if unchanged else None
+                card = card or plain_card(repo_id, type(self).__name__, has_tokenizer)
                 _write_card(Path(folder), card_for_repo(card, repo_id), kwargs.get("tags"), self.model_tags)
             if not any(Path(folder).iterdir()):
                 return commit
-            message = "Upload tokenizer and card"
-            extras = api.upload_folder(repo_id=repo_id, folder_path=folder, revision=revision, commit_message=message)
+            extras = api.upload_folder(
+                repo_id=repo_id,
+                folder_path=folder,
+                revision=revision,
+                commit_message="Upload tokenizer and card",
+                delete_patterns=TEMPLATE_FILE if had_model and Path(folder, "tokenizer.json").exists() else None,
+            )
         return commit if commit.pr_revision else extras
 
-    def _add_source_tokenizer(self, folder: Path, repo_id: str, token: Any, revision: str | None) -> bool:
+    def _add_source_tokenizer(
+        self, folder: Path, repo_id: str, token: Any, revision: str | None, replace: bool
+    ) -> bool:
         """Copy the tokenizer beside the loaded weights, if it still fits. Returns whether the repo will have one."""
         config = saved_file(self.name_or_path, "config.json", token)
         resized = config is None or json.loads(config.read_bytes()).get("vocab_size") != self.config.vocab_size
         ours = None if resized else _saved_vocabulary(self.name_or_path, token, None)
         theirs = _saved_vocabulary(repo_id, token, revision)
-        # One that was pushed first may have gained tokens or a chat template since.
-        if ours and not (theirs and ours.items() <= theirs.items()):
-            for name in TOKENIZER_FILES:
-                if file := saved_file(self.name_or_path, name, token):
-                    shutil.copyfile(file, folder / name)
+        names: tuple[str, ...] = TOKENIZER_FILES if ours else ()
+        # One that was pushed first may have gained tokens or a chat template, so it only gets what it lacks.
+        if ours and theirs and ours.items() <= theirs.items() and not replace:
+            names = () if saved_file(repo_id, TEMPLATE_FILE, token, revision) else (TEMPLATE_FILE,)
+        for name in names:
+            if file := saved_file(self.name_or_path, name, token):
+                shutil.copyfile(file, folder / name)
         return bool(ours or theirs)
 
-    def _source_card(self, token: Any) -> str | None:
-        """The card beside the loaded weights, if they are unchanged: otherwise its results are no longer true."""
-        card, weights = (saved_file(self.name_or_path, name, token) for name in ("README.md", "model.safetensors"))
-        if card is None or weights is None or self.config.architectures != [type(self).__name__]:
-            return None
-        current = self.state_dict()
+    def _is_as_saved(self, token: Any) -> bool:
+        """Whether the weights are those where this model was loaded from."""
+        weights = saved_file(self.name_or_path, "model.safetensors", token)
+        if weights is None or self.config.architectures != [type(self).__name__]:
+            return False
+        current = {name: tensor for name, tensor in self.state_dict().items() if not tensor.is_meta}
         with safe_open(weights, "pt") as saved:
             names = saved.keys()
-            if not all(name in current and torch.equal(saved.get_tensor(name), current[name].cpu()) for name in names):
-                return None
-        text = card.read_text(encoding="utf-8-sig", errors="replace")
-        return text if is_model_card(text) else None
+            return all(name in current and torch.equal(saved.get_tensor(name), current[name].cpu()) for name in names)
 
 
 def saved_file(source: str | None, name: str, token: Any, revision: str | None = None) -> Path | None:
@@ -132,4 +170,4 @@ def _write_card(folder: Path, text: str, *tag_lists: str | list[str] | None) -> 
     card = ModelCard(text)
     asked = [tag for tags in tag_lists for tag in ([tags] if isinstance(tags, str) else tags or [])]
     card.data["tags"] = list(dict.fromkeys([*card.data.get("tags", []), *asked]))
-    card.save(folder / "README.md")
+    (folder / "README.md").write_bytes((sealed_card(str(card)) if is_unedited(text) else str(card)).encode())

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from .. import __version__
 from ..loading import vocabulary_size, window_size
 from ..model.configuration_tinygpt import TinyGPTConfig
-from ..model.hub_tinygpt import loading_example
+from ..model.hub_tinygpt import loading_example, sealed_card
 from ..terminal import printable
 
 FILES_SHOWN = 10
@@ -41,10 +41,14 @@ class CardFacts:
     library: str = "transformers"
 
 
+def is_local(source: str | os.PathLike[str]) -> bool:
+    """Whether it is a path, and not a Hub id."""
+    return os.path.lexists(source) or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", os.fspath(source))
+
+
 def public_name(source: str | os.PathLike[str]) -> str:
     """A file or folder by its base name; a Hub id as it is."""
-    is_local = os.path.lexists(source) or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", os.fspath(source))
-    return os.path.basename(os.path.abspath(source)) if is_local else os.fspath(source)
+    return os.path.basename(os.path.abspath(source)) if is_local(source) else os.fspath(source)
 
 
 def literal(text: str) -> str:
@@ -111,4 +115,4 @@ def render_card(name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenize
         "## Limits\n\nA model this small imitates its training text, and must not inform any decision. It can repeat "
         "that text word for word, with whatever is private or offensive in it."
     )
-    return "\n\n".join(parts) + "\n"
+    return sealed_card("\n\n".join(parts))

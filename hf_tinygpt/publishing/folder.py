@@ -1,7 +1,6 @@
 """Writing a command's output folder, so that no crash, full disk or second command can cost the user a model."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -15,7 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from .. import layout
 from ..errors import InputError
 from ..layout import CARD, MODEL_FILES, ONNX_FILE
-from ..sealed import writing_whole
+from ..model.hub_tinygpt import is_unedited
+from ..sealed import file_digest, writing_whole
 from ..terminal import say, without_library_bars
 from ..text.tokenizer import save_tokenizer
 from .card import CardFacts, public_name, render_card
@@ -78,6 +78,14 @@ class OutputFolder:
             raise InputError(f"--out {self.path} has a {taken[0]} that no run of ours wrote. Choose another folder.")
         return bool(taken)
 
+    def check_unchanged(self) -> None:
+        """Refuse weights that something else has saved over ours."""
+        if not layout.has_own_weights(self.path, self.record()):
+            raise InputError(
+                f"The weights in --out {self.path} have been changed since its run. Choose another folder, or add "
+                "--overwrite to replace them."
+            )
+
     def has_finished_model(self) -> bool:
         return self.has_model() and self.record().get("finished", True)
 
@@ -115,8 +123,8 @@ class OutputFolder:
         """Move the staged files into place, with the card and the job's private record."""
         card = render_card(public_name(self.path), self._model, self._tokenizer, facts).encode()
         card_file = self.path / CARD
-        if card_file.exists() and _digest(card_file.read_bytes()) != self.record().get("card_sha256"):
-            say(f"Warning: {card_file} is yours, and was left as it is. The model's card is {self.private / CARD}.")
+        if card_file.exists() and not is_unedited(card_file.read_text(encoding="utf-8", errors="replace")):
+            say(f"Warning: {card_file} is yours, and was left as it is. The card to push is {self.private / CARD}.")
             card_file = self.private / CARD
         self._staged(card_file).write_bytes(card)
 
@@ -124,11 +132,8 @@ class OutputFolder:
         for file in files:
             with file.open("r+b") as stream:
                 os.fsync(stream.fileno())
-        written = {
-            "card_sha256": _digest(card),
-            "files": [file.relative_to(self._staging).as_posix() for file in files],
-        }
-        self.stage_private(layout.RECORD, {"format_version": RECORD_FORMAT_VERSION, **record, **written})
+        digests = {file.relative_to(self._staging).as_posix(): file_digest(file) for file in files}
+        self.stage_private(layout.RECORD, {"format_version": RECORD_FORMAT_VERSION, **record, "files": digests})
         self._settle()
 
     def _settle(self) -> None:
@@ -142,7 +147,8 @@ class OutputFolder:
                 target.parent.mkdir(exist_ok=True)
                 file.replace(target)
             # An earlier model's chat template or tokenizer would be loaded as part of this one.
-            for name in {*_ANY_MODEL, *(f"{layout.PRIVATE}/{name}" for name in _ABOUT_THE_MODEL)} - {*record["files"]}:
+            earlier = {*_ANY_MODEL} & {*self.record().get("files", _ANY_MODEL)}
+            for name in {*earlier, *(f"{layout.PRIVATE}/{name}" for name in _ABOUT_THE_MODEL)} - {*record["files"]}:
                 (self.path / name).unlink(missing_ok=True)
             if record.get("finished", True):
                 shutil.rmtree(self.unfinished, ignore_errors=True)
@@ -151,7 +157,3 @@ class OutputFolder:
 
     def _staged(self, target: Path) -> Path:
         return self._staging / target.relative_to(self.path)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

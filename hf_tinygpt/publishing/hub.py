@@ -12,8 +12,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 from huggingface_hub.utils import httpx, validate_repo_id
 
 from ..errors import InputError
-from ..layout import CARD, MODEL_FILES, PRIVATE
-from ..model.hub_tinygpt import card_for_repo, is_model_card, plain_card
+from ..layout import CARD, MODEL_FILES
+from ..model.hub_tinygpt import card_for_repo, plain_card, saved_card
 from ..terminal import format_size, say
 from ..text.reading import read_text
 
@@ -77,9 +77,8 @@ def _files_to_send(folder: Path, repo: str) -> dict[str, Path | bytes]:
         if paths := [key for key in fields if key.endswith(("name_or_path", "_file", "cache_dir"))]:
             files[name] = json.dumps({key: fields[key] for key in fields if key not in paths}, indent=2).encode()
 
-    cards = (read_text(file) for file in (folder / CARD, folder / PRIVATE / CARD) if file.is_file())
     [architecture, *_] = _read_settings(folder / "config.json").get("architectures") or [""]
-    card = next(filter(is_model_card, cards), None) or plain_card(repo, architecture, "tokenizer_config.json" in files)
+    card = saved_card(str(folder)) or plain_card(repo, architecture, "tokenizer_config.json" in files)
     return files | {CARD: card_for_repo(card, repo).encode()}
 
 

@@ -31,6 +31,7 @@ CHAT_TEMPLATE = """\
 {%- endif %}
 """
 BATCH_RECORDS = 1000
+MOST_CHARACTERS_PER_TOKEN = 8  # on average; English has about 4
 _BREAK = "\0"  # in no message, so it can mark where the tokenizer must not join characters
 
 
@@ -77,7 +78,9 @@ class ChatFormat:
     def _turns(self, conversation: Conversation, context: int) -> Iterator[tuple[str, str, int]]:
         """For each reply: the template's text since the one before, its own, and its place among the messages."""
         done = ""
-        for index, message in enumerate(conversation[: context + 1]):  # each takes a token at least
+        for index, message in enumerate(conversation):
+            if len(done) > MOST_CHARACTERS_PER_TOKEN * context:
+                return  # the context is full, and each further turn would render all the others again
             if message.role != "assistant" or index == 0:
                 continue
             prompt = self._render(conversation[:index], asking=True)

@@ -1,5 +1,7 @@
 """Instruction and chat records, in one form."""
 
+import contextlib
+import json
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +13,7 @@ from .reading import check_unicode, normalize_line_ends
 from .records import field_name, is_message, named_fields
 from .splitting import MANY_DOCUMENTS, VALIDATION_SHARE
 
-ROLES = ("system", "user", "assistant")
+ROLES = {"system": "system", "user": "user", "assistant": "assistant", "human": "user", "gpt": "assistant"}
 MAX_VALIDATION_RECORDS = 500
 _FORMS = "instruction and output (with or without input), prompt and completion, or messages"
 TELLING_FIELDS = {"instruction", "prompt", "completion", "messages"}
@@ -28,8 +30,21 @@ Conversation = tuple[Message, ...]
 def is_conversation(record: Any) -> bool:
     if not isinstance(record, dict):
         return isinstance(record, list) and any(map(is_message, record[:1]))
-    names, messages = set(map(field_name, record)), named_fields(record).get("messages")
-    return {"instruction", "output"} <= names or {"prompt", "completion"} <= names or isinstance(messages, list)
+    names = set(map(field_name, record))
+    is_pair = {"instruction", "output"} <= names or {"prompt", "completion"} <= names
+    return is_pair or _message_list(named_fields(record)) is not None
+
+
+def _message_list(fields: dict[str, Any]) -> Any:
+    """The field `messages`, or else the one other that is a list of messages."""
+    if isinstance(messages := fields.get("messages"), str) and messages.lstrip().startswith("[{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            messages = json.loads(messages)  # as a table's cell holds them
+    if isinstance(messages, list):
+        return messages
+    lists = [value for name, value in fields.items() if name not in TELLING_FIELDS and isinstance(value, list)]
+    lists = [value for value in lists if value and is_message(value[0])]
+    return lists[0] if len(lists) == 1 else None
 
 
 def to_conversation(place: str, record: Any) -> Conversation:
@@ -63,8 +78,8 @@ def _messages(place: str, record: Any) -> list[Message]:
     fields, named = named_fields(record), dict.fromkeys(map(field_name, record)).keys()
     system = _text(place, "system", fields.get("system", ""))
     opening = [Message("system", system)] if system.strip() else []
-    if "messages" in fields:
-        return opening + _turns(place, "messages", fields["messages"])
+    if (messages := _message_list(fields)) is not None:
+        return opening + _turns(place, "messages", messages)
     if {"prompt", "completion"} <= named and "instruction" not in fields:
         prompt, completion = (fields.get(name, "") for name in ("prompt", "completion"))
         return opening + _turns(place, "prompt", prompt, "user") + _turns(place, "completion", completion, "assistant")
@@ -82,9 +97,9 @@ def _turns(place: str, name: str, value: Any, role_of_text: str | None = None) -
         raise InputError(f"{place}: {name} must be a list of objects, each with a role and a content.")
     messages = []
     for fields in map(named_fields, value):
-        if (role := str(fields["role"]).strip().lower()) not in ROLES:
-            raise InputError(f"{place} has the role {role[:50]!r}; it must be one of {', '.join(ROLES)}.")
-        messages.append(Message(role, _text(place, "content", fields.get("content", ""))))
+        if (role := str(fields.get("role", fields.get("from"))).strip().lower()) not in ROLES:
+            raise InputError(f"{place} has the role {role[:50]!r}; it must be one of system, user and assistant.")
+        messages.append(Message(ROLES[role], _text(place, "content", fields.get("content", fields.get("value", "")))))
     return messages
 
 
@@ -101,24 +116,30 @@ def split_conversations(
     conversations: list[Conversation], validation: list[Conversation] | None
 ) -> tuple[list[Conversation], list[Conversation]]:
     """Training and validation records, with no request on both sides. No seed affects this."""
+    key = _requests
     if validation is None:
         if len(conversations) < 2:
             raise InputError("There is 1 conversation, and training needs at least 2. Give more: hundreds work well.")
-        copies = Counter(map(_requests, conversations))
-        if len(copies) < MANY_DOCUMENTS and len(conversations) >= 2 * len(copies):
-            # A few requests, repeated: each must be learnt, so only spare copies can be held out.
+        if _are_few(Counter(map(key, conversations))):
+            key = as_text  # a few requests with many replies, such as "Write a poem": each request must be learnt
+        if _are_few(copies := Counter(map(key, conversations))):
             say("Warning: the validation records repeat the training ones, so their score will be too good.")
-            last = {_requests(conversation): index for index, conversation in enumerate(conversations)}
-            spare = {index for requests, index in last.items() if copies[requests] > 1}
+            last = {key(conversation): index for index, conversation in enumerate(conversations)}
+            spare = {index for text, index in last.items() if copies[text] > 1}
             kept = [conversation for index, conversation in enumerate(conversations) if index not in spare]
             return kept, [conversations[index] for index in sorted(spare)]
         chosen = _held_out_requests(copies)
-        validation = [conversation for conversation in conversations if _requests(conversation) in chosen]
-    held_out = set(map(_requests, validation))
-    training = [conversation for conversation in conversations if _requests(conversation) not in held_out]
+        validation = [conversation for conversation in conversations if key(conversation) in chosen]
+    held_out = set(map(key, validation))
+    training = [conversation for conversation in conversations if key(conversation) not in held_out]
     if not training:
         raise InputError("--val holds all of the training requests. Give other records, or leave --val out.")
     return training, validation
+
+
+def _are_few(copies: Counter[str]) -> bool:
+    """Whether a few distinct ones are repeated."""
+    return len(copies) < MANY_DOCUMENTS and copies.total() >= 2 * len(copies)
 
 
 def _requests(conversation: Conversation) -> str:

@@ -45,8 +45,11 @@ class Skipped:
 
 
 def find_files(name: str, skipped: Skipped) -> list[File]:
-    """In sorted order. A file that the user names is always read; of the others, only those that can hold text."""
+    """In sorted order. Of the files that the user did not name, only those that can hold text."""
     if os.path.exists(name) and not os.path.isdir(name):
+        if is_our_output(Path(name)):  # a shell's pattern names it as it does any other file
+            skipped.add("of our own output", name)
+            return []
         return [File(Path(name), named=True)]
     matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
     if not matches:

@@ -50,11 +50,13 @@ def read_chunks(file: Path, encoding: str | None = None) -> Iterator[str]:
                     f"{file} is not {decoder.encoding.name.upper()} text: line {line} has the byte "
                     f"0x{error.object[error.start]:02x}. Save it as UTF-8, or name its encoding with --encoding."
                 ) from error
+            except UnicodeError as error:
+                raise InputError(f"{file} is not {codec.name} text: {error}. Check --encoding.") from error
             if (nul := text.find("\0")) >= 0:
                 line += text.count("\n", 0, nul)
                 raise InputError(
-                    f"{file} is not text: line {line} has a NUL byte. Leave it out or, if it is UTF-16 without a byte "
-                    "order mark, add --encoding utf-16-le."
+                    f"{file} is not text: line {line} has a NUL byte. Leave it out, or save it as UTF-8. For UTF-16 "
+                    "without a byte order mark, add --encoding utf-16-le."
                 )
             line += text.count("\n")
             yield text

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,7 +19,23 @@ _NOT_BLANK = re.compile(r"\S")
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in named_fields(value)
+    names = named_fields(value).keys() if isinstance(value, dict) else ()
+    return "role" in names or ("from" in names and "value" in names)  # the second is ShareGPT's form
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas has NaN for an empty cell
+
+
+def text_length(value: Any) -> int:
+    """The characters of all the strings in it, at any depth."""
+    total, pending = 0, [value]
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            total += len(item)
+        elif isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+    return total
 
 
 def field_name(name: Any) -> str:
@@ -27,7 +44,7 @@ def field_name(name: Any) -> str:
 
 def named_fields(record: dict[Any, Any]) -> dict[str, Any]:
     """The fields that are set, by lower-case name."""
-    return {field_name(name): value for name, value in record.items() if value is not None}
+    return {field_name(name): value for name, value in record.items() if not is_missing(value)}
 
 
 def numbered(rows: Iterable[Any], place: str, first: int = 1) -> Records:
@@ -36,24 +53,31 @@ def numbered(rows: Iterable[Any], place: str, first: int = 1) -> Records:
     return ((f"{before}{number}{after}", row) for number, row in enumerate(rows, first))
 
 
-def json_records(file: Path, encoding: str | None) -> Records:
+def json_records(file: Path, encoding: str | None, column: str) -> Records:
     """Any suffix may hold a list of records, or one record after another."""
     stream = _JsonStream(file, encoding)
     is_object, records = stream.peek() == "{", stream.records()
     first = list(itertools.islice(records, 2))
-    if is_object and len(first) == 1 and format_suffix(file) == ".json" and (rows := _wrapped_rows(first[0][1])):
+    if (
+        is_object
+        and len(first) == 1
+        and format_suffix(file) == ".json"
+        and (rows := _wrapped_rows(first[0][1], column))
+    ):
         return numbered(rows, f"{file}, record {{}}")
     return itertools.chain(first, records)
 
 
-def _wrapped_rows(whole: dict[str, Any]) -> list[Any] | None:
+def _wrapped_rows(whole: dict[str, Any], column: str) -> list[Any] | None:
     """The records of a file such as {"version": 2, "data": [...]}."""
     fields = named_fields(whole)
-    if isinstance(fields.get("text"), str) or "messages" in fields:
+    if isinstance(fields.get(column), str) or "messages" in fields:
         return None
     lists = [rows for rows in fields.values() if isinstance(rows, list) and rows]
     lists = [rows for rows in lists if len(fields) == 1 or isinstance(rows[0], dict)]
-    return lists[0] if len(lists) == 1 and not is_message(lists[0][0]) else None
+    # An article's list of authors is not its text.
+    holds_the_text = len(lists) == 1 and text_length(lists[0]) >= 0.8 * text_length(whole)
+    return lists[0] if holds_the_text and not is_message(lists[0][0]) else None
 
 
 class _JsonStream:

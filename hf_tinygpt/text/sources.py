@@ -15,6 +15,7 @@ from typing import Any
 from ..errors import InputError
 from ..options import Options, option
 from ..terminal import format_size, say
+from .columns import NoTextColumn, choose_column, text_of
 from .conversations import TELLING_FIELDS, Conversation, as_text, is_conversation, to_conversation
 from .finding import File, Skipped, find_files
 from .reading import check_unicode, format_suffix, normalize_line_ends, read_chunks
@@ -24,12 +25,13 @@ from .records import (
     dataset_records,
     download_dataset,
     field_name,
+    is_missing,
     json_records,
     numbered,
     parquet_records,
 )
 from .store import Text
-from .tables import NUMBER, table_records
+from .tables import table_records
 
 PathName = str | os.PathLike[str]
 Paths = PathName | Iterable[PathName]
@@ -124,6 +126,8 @@ def read_data(
     reader = _Reader(options or ReadOptions(), Data(Text(scratch)))
     if is_dataset(given := data if texts is None else texts):
         reader.add_records("The data set", dataset_records(given, "The data set"))
+    elif hasattr(texts, "columns") and hasattr(texts, "to_dict"):  # iterating over a DataFrame gives its names
+        reader.add_records("texts=", numbered(texts.to_dict("records"), "texts=, row {}"))  # type: ignore[union-attr]
     elif isinstance(texts, str | dict):
         raise InputError("texts= takes a list of strings. For one document, write texts=[text].")
     elif texts is not None:
@@ -155,20 +159,26 @@ class _Reader:
             self.separator = re.compile(_SEPARATORS.get(options.separator, re.escape(options.separator)))
 
     def add_file(self, file: File) -> None:
-        path, options, before = file.path, self.options, self.data.text.count
+        path = file.path
         if (real := os.path.realpath(path)) in self.seen:
             return
         self.seen.add(real)
+        try:
+            self._read(file)
+        except NoTextColumn:
+            if file.named:
+                raise
+            self.data.skipped.add("without text", path)
+
+    def _read(self, file: File) -> None:
+        path, options, before = file.path, self.options, self.data.text.count
         suffix = format_suffix(path)
         if suffix in (".json", ".jsonl", ".ndjson"):
-            records = json_records(path, options.encoding)
-            if not file.named and suffix == ".json":
-                head = list(itertools.islice(records, 2))
-                if len(head) == 1 and self._is_settings(head[0][1]):
-                    self.data.skipped.add("JSON without a text field", path)
-                    return
-                records = itertools.chain(head, records)
-            self.add_records(str(path), records)
+            column = field_name(options.column or "text")
+            if not file.named and suffix == ".json" and _is_settings(path, options.encoding, column):
+                self.data.skipped.add(f"JSON without a field {column!r} (see --column)", path)
+                return
+            self.add_records(str(path), json_records(path, options.encoding, column))
         elif suffix in (".csv", ".tsv"):
             wanted = {field_name(options.column)} if options.column else {"text", *TELLING_FIELDS}
             self.add_records(str(path), table_records(path, options.encoding, wanted), untyped=True)
@@ -181,11 +191,6 @@ class _Reader:
         else:
             self.data.skipped.add("empty", path)
 
-    def _is_settings(self, value: Any) -> bool:
-        """As a folder of source code has them."""
-        wanted = field_name(self.options.column or "text")
-        return isinstance(value, dict) and wanted not in map(field_name, value) and not is_conversation(value)
-
     def add_records(self, name: str, records: Records, from_python: bool = False, untyped: bool = False) -> None:
         """`untyped` records hold their numbers as strings."""
         head = list(itertools.islice(records, EXAMINED_RECORDS))
@@ -195,12 +200,13 @@ class _Reader:
             self._add_conversations(records)
             return
         rows = [value for value in values if isinstance(value, dict) and value]
-        column = _choose_column(name, rows, self.options.column, untyped) if rows else None
+        column = choose_column(name, rows, self.options.column, untyped) if rows else None
         for place, record in records:
             if from_python and not isinstance(record, dict):
-                added = self._add_text([check_unicode(record, place)])
+                text = "" if isinstance(record, float) and is_missing(record) else check_unicode(record, place)
+                added = self._add_text([normalize_line_ends(text) if self.separator else text])
             else:
-                added = self._add_text([normalize_line_ends(_text_of(place, record, column))])
+                added = self._add_text([normalize_line_ends(text_of(place, record, column, bool(self.options.column)))])
             if added:
                 self._note_kind(name, conversations=False)
             else:
@@ -259,41 +265,24 @@ class _Reader:
             where = ", ".join(names[:3]) + " and the rest" * (len(names) > 3) or "what was given"
             skipped = "".join(f" Skipped: {line}." for line in data.skipped.describe())
             raise InputError(f"There is no text in {where}. Give some that is not blank.{skipped}")
-        if options.column and not data.columns:
-            raise InputError(
-                f"--column {options.column} applies to records, and this data is plain text. Leave it out."
-            )
         if options.separator and not self.separations and data.text.count == 1:
             say(f"Warning: --separator {options.separator!r} divides nothing. Give line, paragraph or a marker.")
         return data
 
 
-def _choose_column(name: str, rows: list[dict[Any, Any]], asked: str | None, untyped: bool) -> Any:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    listed = ", ".join(map(repr, columns[:30])) + ", ..." * (len(columns) > 30)
-    if asked in columns:
-        return asked
-    if matching := [column for column in columns if field_name(column) == field_name(asked or "text")]:
-        return matching[0]
-    if asked:
-        raise InputError(f"{name} has no column {asked!r}. Its columns are {listed}. Give one of them as --column.")
-
-    def is_text(cell: Any) -> bool:
-        return isinstance(cell, str) and bool(cell.strip()) and not (untyped and NUMBER.fullmatch(cell))
-
-    with_text = [column for column in columns if any(is_text(row.get(column)) for row in rows)]
-    if len(with_text) != 1:
-        raise InputError(f"{name} has the columns {listed}. Name the one that holds the text with --column.")
-    return with_text[0]
+def check_column_used(options: ReadOptions, *read: Data) -> None:
+    if options.column and not any(data.columns for data in read):
+        raise InputError(f"--column {options.column} applies to records, and this data is plain text. Leave it out.")
 
 
-def _text_of(place: str, record: Any, column: Any) -> str:
-    if isinstance(record, dict) and record:
-        keys = [column] if column in record else [key for key in record if field_name(key) == field_name(column)]
-        if not keys:
-            raise InputError(
-                f"{place} has no {column!r}, only {', '.join(map(repr, record))[:200]}. Mend or remove it."
-            )
-        place, record = f"{place}: {column}", record[keys[0]]
-        record = str(record) if isinstance(record, int | float) else record
-    return "" if record in (None, {}) else check_unicode(record, place)
+def _is_settings(file: Path, encoding: str | None, column: str) -> bool:
+    """Whether it is one object that holds no text, as a folder of source code has them. Some have comments."""
+    try:
+        head = [record for _, record in itertools.islice(json_records(file, encoding, column), 2)]
+    except InputError:
+        start = next(read_chunks(file, encoding)).lower()
+        return start.lstrip().startswith(("{", "/")) and not any(
+            f'"{name}"' in start for name in (column, *TELLING_FIELDS)
+        )
+    is_object = len(head) == 1 and isinstance(head[0], dict)
+    return is_object and column not in map(field_name, head[0]) and not is_conversation(head[0])

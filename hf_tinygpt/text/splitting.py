@@ -53,7 +53,9 @@ def _hold_out(text: Text) -> Split:
     # Documents are taken in the order of their hashes, so at first only the lowest need be remembered.
     for share in dict.fromkeys([min(1, max(8 * target / text.size, 10_000 / text.count)), 1]):
         copies = _copies(text, share)
-        if len(copies) >= MANY_DOCUMENTS and (chosen := _whole_documents(copies, target)):
+        # Short notes beside a long book would all be held out, and would not stand for it.
+        small = sum(size * len(offsets) for (_, size), offsets in copies.items() if size <= 2 * target) / share
+        if len(copies) >= MANY_DOCUMENTS and small >= text.size / 2 and (chosen := _whole_documents(copies, target)):
             return _without(text, copies, chosen)
 
     by_size = sorted(copies, key=lambda document: document[1])

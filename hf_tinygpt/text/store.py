@@ -173,15 +173,16 @@ class Text:
         whole = self.length <= limit
         pieces = max(1 if whole else 8, math.ceil(min(limit, self.length) / piece))
         size = math.ceil(self.stored * min(1, limit / max(1, self.length)) / pieces)
-        end = 0
+        end = taken = 0
         for index in range(pieces):
             start = end if whole else max(end, self.boundary(index * self.stored // pieces))
             if start > end and (cut := self.read(start, size).find(END)) >= 0:
                 start += cut + 1
-            end = self.boundary((index + 1) * size if whole else start + size)
+            end = self.boundary((index + 1) * size if whole else start + max(0, (index + 1) * size - taken))
             earliest = max(start, end - size // 2)
             around, target = self.read(earliest, end - earliest + size // 2), end - earliest
             if end < self.stored and (cuts := {around.rfind(END, 0, target), around.find(END, target)} - {-1}):
                 end = earliest + min(cuts, key=lambda cut: abs(cut - target)) + 1
             if start < end:
+                taken += end - start
                 yield start, end

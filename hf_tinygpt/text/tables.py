@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +31,14 @@ def table_records(file: Path, encoding: str | None, wanted: set[str]) -> Records
     """`wanted` holds column names, in lower case, that mark a row as the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _lines(file, encoding)
-    first, ended = _first_lines(lines)
+    first = _first_lines(lines)
     if first and re.fullmatch(r'"?sep=."?\n', first[0], re.IGNORECASE):  # Excel's hint
         first[0] = "\n"
     if not any(line.strip(DELIMITERS + ' "\n') for line in first):
         return
-    layout = _layout(file, first, wanted, ended)
-    header = [name.strip() or f"column {number}" for number, name in enumerate(layout.header, 1)]
+    layout = _layout(file, first, wanted)
+    unquote = _unquoted if "quoting" in layout.dialect else str
+    header = [unquote(name).strip() or f"column {number}" for number, name in enumerate(layout.header, 1)]
     if not layout.evidence[0] and any(NUMBER.fullmatch(name) or len(name) > LONGEST_NAME for name in header):
         raise InputError(
             f"{file} seems to have no header: its first row is {', '.join(header)[:80]!r}. Add a row of column names, "
@@ -56,7 +57,7 @@ def table_records(file: Path, encoding: str | None, wanted: set[str]) -> Records
                         f"{file}, line {line}, has {len(cells)} cells, and the header has {len(header)}. Mend it: text "
                         f"that holds {layout.dialect['delimiter']!r} needs double quotes around it."
                     )
-                yield f"{file}, line {line}", dict(zip(header, cells, strict=False))
+                yield f"{file}, line {line}", dict(zip(header, map(unquote, cells), strict=False))
             line = rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{file}, line {line}, is not a valid row: {error}. Check its double quotes.") from error
@@ -75,15 +76,15 @@ def _lines(file: Path, encoding: str | None) -> Iterator[str]:
     yield "".join(unfinished)
 
 
-def _first_lines(lines: Iterator[str]) -> tuple[list[str], bool]:
-    """Enough to tell the layout by, and whether that is all of them."""
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    """Enough to tell the layout by."""
     first, size = [], 0
     for line in lines:
         first.append(line)
         size += len(line)
         if len(first) >= EXAMINED_LINES or (size > EXAMINED_CHARACTERS and len(first) > 2 * MAX_TITLE_ROWS):
-            return first, False
-    return first, True
+            break
+    return first
 
 
 def _width(cells: list[str]) -> int:
@@ -91,13 +92,13 @@ def _width(cells: list[str]) -> int:
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def _layout(file: Path, lines: list[str], wanted: set[str], ended: bool) -> Layout:
+def _layout(file: Path, lines: list[str], wanted: set[str]) -> Layout:
     usual = "\t" if format_suffix(file) == ".tsv" else ","
     layouts = []
     for delimiter in dict.fromkeys(usual + DELIMITERS):
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t"}
-        if delimiter == "\t" and not _quotes_pair_up(lines, dialect, ended):
-            dialect["quoting"] = csv.QUOTE_NONE  # most programs write TSV with no quoting
+        if delimiter == "\t" and _has_a_row_on_each_line(lines):
+            dialect["quoting"] = csv.QUOTE_NONE  # most TSV has no quoting, so a quote must not swallow later rows
         if any(map(_width, rows := list(csv.reader(lines, **dialect)))):
             layouts.append(_find_header(rows, dialect, wanted))
     best = max(layouts, key=lambda layout: layout.evidence)
@@ -110,12 +111,15 @@ def _layout(file: Path, lines: list[str], wanted: set[str], ended: bool) -> Layo
     return best
 
 
-def _quotes_pair_up(lines: Iterable[str], dialect: dict[str, Any], ended: bool) -> bool:
-    try:
-        list(csv.reader(lines, strict=True, **dialect))
-    except csv.Error as error:
-        return "end of data" in str(error) and not ended  # the examined lines may stop inside a cell
-    return True
+def _has_a_row_on_each_line(lines: list[str]) -> bool:
+    rows = itertools.dropwhile(lambda line: "\t" not in line, filter(str.strip, lines))
+    return len({line.count("\t") for line in rows}) == 1
+
+
+def _unquoted(cell: str) -> str:
+    inner = cell[1:-1]
+    is_quoted = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inner.replace('""', "")
+    return inner.replace('""', '"') if is_quoted else cell
 
 
 def _title_rows(rows: list[list[str]]) -> int:
@@ -142,9 +146,9 @@ def _find_header(rows: list[list[str]], dialect: dict[str, Any], wanted: set[str
     named = [
         index
         for index, cells in candidates
-        if wanted & set(map(field_name, cells))
+        if wanted & {field_name(_unquoted(cell)) for cell in cells}
         and (not wide or index <= wide[0] + 2)
-        and not any(map(NUMBER.fullmatch, cells))
+        and (index in wide[:1] or not any(map(NUMBER.fullmatch, cells)))
     ]
     index = (named or wide or [0])[0]
     header, body = rows[index][: _width(rows[index])], rows[index + 1 :]

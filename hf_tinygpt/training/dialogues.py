@@ -20,6 +20,7 @@ from .budget import Clock
 from .corpus import CHECKED_CHARACTERS, affordable_characters, warn_of_partial_scoring
 from .sizing import Plan
 
+CANDIDATES = 20
 BATCHES_SORTED_TOGETHER = 8  # by length, which halves the padding; more would fix who shares a batch
 
 
@@ -78,6 +79,12 @@ def prepare_dialogues(
     """`fix` says how to get a longer context."""
     tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
     chat = ChatFormat(tokenizer)
+    if not validation_given and not any(chat.examples(validation[:CANDIDATES], context)):
+        # Of a few records, those held out may all be too long.
+        usable = list(itertools.compress(range(len(training)), chat.examples(training[:CANDIDATES], context)))
+        if len(usable) > 1:
+            training = [*training, *validation]
+            validation = [training.pop(usable[-1])]
     everything = training
     if max_characters:
         training = spread_conversations(everything, max_characters)

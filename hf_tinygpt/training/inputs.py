@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..terminal import say
 from ..text.conversations import Conversation, as_text, split_conversations
 from ..text.demo import demo_text
-from ..text.sources import read_data
+from ..text.sources import check_column_used, read_data
 from ..text.splitting import Split, split_text
 from ..text.store import Text
 from ..text.tokenizer import END_OF_TEXT
@@ -35,6 +35,7 @@ def read_inputs(data: Any, texts: Iterable[Any] | None, given: TrainOptions, clo
     options, switches = read_config_file(given)
     main = read_data(data, [demo_text()] if options.demo else texts, options, scratch, clock.paused)
     held_out = read_data(options.val, None, options, scratch, clock.paused) if options.val else None
+    check_column_used(options, main, held_out or main)
     if held_out and bool(held_out.conversations) != bool(main.conversations):
         kind = "conversations" if main.conversations else "plain text"
         raise InputError(f"--val {options.val} must hold {kind}, as the training data does.")

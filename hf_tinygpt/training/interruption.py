@@ -1,10 +1,10 @@
-"""Ctrl-C and SIGTERM wait until the run is saved."""
+"""Ctrl-C, SIGTERM and a closed terminal wait until the run is saved."""
 
 import signal
 import threading
 from typing import Any, Self
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class Interruption:

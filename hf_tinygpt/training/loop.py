@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import TrainerControl, TrainerState
 
+from .. import layout
 from ..errors import InputError
 from .best import copy_into
 from .budget import Clock
@@ -91,7 +92,7 @@ def fit(
         if resumed:
             copy_into(job.trained_parameters(), resumed.pop("weights"))
             optimizer.load_state_dict(resumed.pop("optimizer"))
-        trainer = _make_trainer(job, optimizer, schedule, metrics_file.parent)
+        trainer = _make_trainer(job, optimizer, schedule)
         if processes.is_first:
             progress = Progress(metrics_file, clock, job.first_step, plan.expected_steps, options.quiet)
             open_files.callback(progress.close)
@@ -128,10 +129,10 @@ def _in_training(job: Job) -> Iterator[None]:
     model.eval()
 
 
-def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule, folder: Path) -> LeanTrainer:
+def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule) -> LeanTrainer:
     plan, options = job.plan, job.options
     arguments = OneDeviceArguments(
-        output_dir=str(folder),
+        output_dir=str(Path(options.out, layout.PRIVATE)) if options.out else ".",  # only loggers write there
         max_steps=plan.max_steps,
         per_device_train_batch_size=plan.batch_size // job.processes,
         train_sampling_strategy="sequential",  # the dataset shuffles itself

@@ -39,7 +39,7 @@ def check_memory(
     for_model = 4 * (new_weights + COPIES_OF_A_TRAINED_WEIGHT * trained_weights)
     for_batch = 4 * rows * context * (sizes.num_hidden_layers * per_layer + 3 * sizes.vocab_size)
     if for_model + for_batch > (free := free_memory(device)):
-        fix = "Lower --batch-size or --context" if for_model < free else "Lower --width or --layers, or use --lora"
+        fix = "Lower --batch-size or --context" if for_model < free else "Use a smaller model, or --lora for a base"
         raise InputError(
             f"Training needs about {format_size(for_model + for_batch)} of memory ({format_size(for_model)} for the "
             f"model, {format_size(for_batch)} for a batch of {rows:,} x {context:,} tokens), and {format_size(free)} "

@@ -1,7 +1,6 @@
 """Every option of a run, declared once for the Python API, the command's help and the run record."""
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from ..devices import DEVICE_HELP
 from ..model.configuration_tinygpt import PRESETS
 from ..options import count, flag, number, option, path_or_name
+from ..publishing.card import is_local
 from ..sampling import SEED_LIMIT
 from ..text.sources import ReadOptions
 from ..text.tokenizer import MIN_BPE_VOCABULARY
@@ -136,11 +136,11 @@ class TrainOptions(ReadOptions):
     def local_models(self) -> dict[str, str]:
         """The options that name a model or a tokenizer on this machine."""
         names = {"base": self.base, "tokenizer": None if self.tokenizer in ("bpe", "char") else self.tokenizer}
-        return {option: name for option, name in names.items() if name and os.path.exists(name)}
+        return {option: name for option, name in names.items() if name and is_local(name)}
 
     @property
     def base_is_on_hub(self) -> bool:
-        return self.base is not None and not os.path.exists(self.base)
+        return self.base is not None and "base" not in self.local_models()
 
     @property
     def seconds(self) -> float | None:

@@ -1,5 +1,6 @@
 """What a run shows as it goes: the bar, and a line in `metrics.jsonl` for each step."""
 
+import contextlib
 import itertools
 import json
 import sys
@@ -41,8 +42,10 @@ class Progress:
         step_seconds = (self.clock.elapsed() - self.began) / (step - self.first_step)
         left = min((last_step - step) * step_seconds, max(0, self.clock.left()))
         self.bar.set_postfix_str(f"loss {self.smoothed_loss:.3f}, {tqdm.format_interval(left)} left", refresh=False)
-        self.bar.update()
+        with contextlib.suppress(OSError):  # whatever read the bar has gone, which is no reason to lose the run
+            self.bar.update()
 
     def close(self) -> None:
-        self.bar.close()
+        with contextlib.suppress(OSError):
+            self.bar.close()
         self.metrics.close()

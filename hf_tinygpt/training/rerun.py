@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..layout import CODE_FILES, MODEL_FILES
 from ..options import flag
 from ..publishing.folder import OutputFolder
+from ..sealed import file_digest
 from ..terminal import say
 from .checkpoints import Checkpoints, DamagedCheckpoints
 from .options import TrainOptions
@@ -27,11 +29,9 @@ def identify(options: TrainOptions, data: dict[str, Any], switches: dict[str, An
 
 
 def _model_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    for file in [path] if path.is_file() else sorted([*path.glob("*.safetensors"), *path.glob("tokenizer.json")]):
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()[:12]
+    names = [*(name for name in MODEL_FILES if name not in CODE_FILES), "*.safetensors", "pytorch_model*.bin"]
+    files = [path] if path.is_file() else sorted({file for name in names for file in path.glob(name)})
+    return hashlib.sha256(" ".join(map(file_digest, files)).encode()).hexdigest()[:12]
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import shutil
 import tempfile
 import time
@@ -15,6 +16,7 @@ from ..devices import choose_device, free_threads, own_randomness, using_threads
 from ..errors import InputError
 from ..evaluation.evidence import Evidence
 from ..loading import open_model, vocabulary_size
+from ..model.hub_tinygpt import TinyGPTHubMixin
 from ..publishing.folder import OutputFolder
 from ..terminal import say
 from .budget import Clock
@@ -88,8 +90,13 @@ class _Run:
         """None if this same run has finished before."""
         given, folder, clock = self.given, self.folder, self.clock
         held.enter_context(folder)
-        if folder.has_finished_model():  # it keeps its figures until it is replaced
+        # Half a run must replace neither a finished model, with its figures, nor its own base.
+        is_base = given.base is not None and os.path.realpath(given.base) == os.path.realpath(folder.path)
+        self.saves_aside = folder.has_finished_model() or is_base
+        if self.saves_aside:
             self.metrics_file = folder.unfinished / layout.METRICS
+        if folder.has_model() and not given.overwrite:
+            folder.check_unchanged()
         self.inputs = inputs = read_inputs(data, texts, given, clock, folder.private)
         if is_done(folder, inputs.identity, given.overwrite):
             self.tell(f"{folder.path} already holds this run, finished. Add --overwrite to train it again.")
@@ -107,6 +114,8 @@ class _Run:
             job = resumed_job(inputs, checkpoint, self.processes, cache)
         else:
             job = new_job(inputs, clock, self.processes, cache)
+            if folder.has_checkpoints():
+                self.tell("Starting anew: --overwrite discards the checkpoints of an interrupted run.")
             shutil.rmtree(folder.unfinished, ignore_errors=True)
         self.tell(_describe(job, self.processes.device))
         if checkpoint:
@@ -131,7 +140,9 @@ class _Run:
         if evidence is None:  # the signal's own handler has let the program go on
             raise KeyboardInterrupt
         if out:
-            model.name_or_path = model.config.name_or_path = out  # where `push_to_hub` finds the tokenizer
+            model.name_or_path = model.config.name_or_path = out  # where `push_to_hub` finds the card
+        if isinstance(model, TinyGPTHubMixin):
+            model.trained_with = job.material.tokenizer
         return TrainResult(model, job.material.tokenizer, self.folder.path if out else None, evidence)
 
     def _finish(self, job: Job, ending: Ending) -> Evidence | None:
@@ -144,7 +155,7 @@ class _Run:
         saved = ""
         if saves and ending.best_step:
             with contextlib.ExitStack() as held:
-                if folder.has_finished_model():  # which half a run must not replace
+                if self.saves_aside:
                     folder = held.enter_context(OutputFolder(folder.unfinished / "model"))
                 finish(job, ending, self.inputs, self.given, self.clock, folder, self.metrics_file)
             saved = f" The best model so far, from step {ending.best_step:,}, is in {folder.path}."

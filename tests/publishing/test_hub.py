@@ -116,6 +116,16 @@ def test_a_models_push_keeps_a_newer_tokenizer_and_sends_no_outgrown_one(hub, tr
     assert "has no tokenizer yet" in caplog.text
 
 
+def test_a_models_push_over_another_replaces_its_template_and_its_unedited_card(hub, trained, assistant):
+    for run, chats in [(trained, False), (assistant, True), (trained, False)]:
+        AutoModelForCausalLM.from_pretrained(run.out).push_to_hub("you/model", tags=["mine"])
+        files = sent(hub, "you/model")
+        assert ("chat_template.jinja" in files, b"fine-tuned from" in files["README.md"]) == (chats, chats)
+    files["README.md"] += b"My own words."
+    assistant.model.push_to_hub("you/model")
+    assert (b"My own words." in files["README.md"], "chat_template.jinja" in files) == (True, True)
+
+
 def test_trainers_push_from_a_runs_folder_leaks_nothing(hub, trained, book, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(trained.out, "run")
@@ -173,8 +183,18 @@ def test_a_second_push_removes_the_earlier_models_files_only(hub, trained, assis
     assert set(sent(hub, "you/copy")) == WHOLE
 
 
+def test_an_edited_card_is_sent_until_its_model_is_replaced(hub, book, tmp_path):
+    hf_tinygpt.train(book, out=tmp_path, steps=2, license="mit")
+    (tmp_path / "README.md").write_text((tmp_path / "README.md").read_text() + "My own words.")
+    hf_tinygpt.push(tmp_path, "you/model")
+    assert b"My own words." in sent(hub, "you/model")["README.md"]
+    hf_tinygpt.train(book, out=tmp_path, steps=3, overwrite=True)
+    hf_tinygpt.push(tmp_path, "you/model")
+    assert ModelCard(sent(hub, "you/model")["README.md"].decode()).data.license is None
+
+
 def test_a_readme_of_notes_is_not_sent(hub, book, tmp_path):
-    (tmp_path / "README.md").write_text("# My secret notes")
+    (tmp_path / "README.md").write_text("---\ntags: [diary]\n---\nMy secret notes\nlibrary_name: x")
     hf_tinygpt.train(book, out=tmp_path, steps=2)
     hf_tinygpt.push(tmp_path, "you/model")
     assert b"Bits per byte" in sent(hub, "you/model")["README.md"]

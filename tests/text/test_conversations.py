@@ -33,6 +33,9 @@ def read_conversations(files, texts=None):
         {"prompt": TURNS[:1], "completion": TURNS[1:]},
         {"messages": [*TURNS, {"role": "user", "content": "unanswered"}]},
         {"messages": [{"Role": "User", "content": [{"type": "text", "text": "Add\n\nZoë 2"}]}, TURNS[1]]},
+        {"id": "a", "conversations": [{"from": "human", "value": "Add\n\nZoë 2"}, {"from": "gpt", "value": "4"}]},
+        {"instruction": "Add\n\nZoë 2", "input": float("nan"), "output": "4"},
+        {"messages": json.dumps(TURNS)},
         TURNS,
     ],
     ids=str,
@@ -94,6 +97,11 @@ def test_no_request_is_on_both_sides(numbers, copies):
     assert sorted(training + validation) == sorted(talks)
     assert 0 < len(validation) <= 0.1 * len(talks) + 1
     assert not {talk[0] for talk in training} & {talk[0] for talk in validation}
+
+
+def test_many_replies_to_one_request_are_split_by_reply(capsys):
+    training, validation = split_conversations([(EXCHANGE[0], Message("assistant", str(n))) for n in range(300)], None)
+    assert (len(training), len(validation), capsys.readouterr().err) == (285, 15, "")
 
 
 contents = st.lists(

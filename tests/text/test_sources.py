@@ -7,6 +7,7 @@ import os
 import shutil
 import tracemalloc
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -64,6 +65,9 @@ FORMS = {
     "titled-column.csv": ("Names of 2026\nBy me\n\nname\nanna\nbob\n", ["anna", "bob"]),
     "indented.csv": ("id,text\n1,  indented\n2,not\n", ["  indented", "not"]),
     "spaced.csv": ('id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
+    "years.csv": ("text,2020\na,1\nb,2\n", ["a", "b"]),
+    "nan.jsonl": ('{"text": NaN}\n{"text": "a"}', ["a"]),
+    "inches.tsv": ('id\ttext\n1\t"Open\n2\t9"\n3\t"a ""b"""\n', ['"Open', '9"', 'a "b"']),
     "a.tsv": (table(ROWS, delimiter="\t"), STORIES),
     "unquoted.tsv": ('id\tstory\n1\t"Hello," she said\n2\t"Bye\n', ['"Hello," she said', '"Bye']),
 }
@@ -108,6 +112,8 @@ def test_a_hub_data_set_is_read_whole_or_in_part(hub):
 def test_another_encoding_is_read_when_it_is_named(tmp_path):
     assert documents(saved(tmp_path / "a.txt", "Игрок".encode("cp1251")), encoding="Windows-1251") == ["Игрок"]
     assert documents(saved(tmp_path / "a.txt", "Игрок".encode("utf-16")), encoding="cp1251") == ["Игрок"]
+    with pytest.raises(InputError, match="Check --encoding"):
+        documents(saved(tmp_path / "a.txt", "Игрок".encode("utf-16-le")), encoding="utf-16")
 
 
 def test_a_column_is_taken_only_when_it_is_clear(tmp_path):
@@ -151,6 +157,16 @@ def test_what_cannot_be_read_is_named_with_its_place(name, content, message, tmp
         documents(saved(tmp_path / name, content))
 
 
+def test_an_id_or_a_list_of_authors_is_not_taken_for_the_text(tmp_path):
+    poems = [{"id": f"poem {number}", "lines": STORIES} for number in range(3)]
+    with pytest.raises(InputError, match="the columns 'id', 'lines'"):
+        documents(texts=poems)
+    assert documents(texts=poems, column="lines") == ["\n".join(STORIES)] * 3
+    file = saved(tmp_path / "a.json", json.dumps({"content": TEXT, "authors": [{"name": "Ann"}, {"name": "Bob"}]}))
+    assert documents(file) == documents(tmp_path, column="content") == [TEXT]
+    assert documents(texts=pandas.DataFrame({"n": [1, 2], "story": [TEXT, None]})) == [TEXT]
+
+
 def test_a_folder_gives_its_text_files_and_says_what_it_skipped(trained, tmp_path):
     names = ["B.TXT", "a.md", "sub/deep/code.py", "z"]
     for name in names:
@@ -162,6 +178,9 @@ def test_a_folder_gives_its_text_files_and_says_what_it_skipped(trained, tmp_pat
         "p.png": b"\x89PNG",
         "a.pyc": b"a\0",
         "x.json": '{"a": "b"}',
+        "package.json": '{"name": "a package", "contributors": [{"name": "Ann"}, {"name": "Bob"}]}',
+        "tsconfig.json": '{\n// A comment\n"strict": true}',
+        "numbers.csv": "x,y\n1,2\n",
     }
     for name, content in skipped.items():
         saved(tmp_path / name, content)
@@ -174,10 +193,11 @@ def test_a_folder_gives_its_text_files_and_says_what_it_skipped(trained, tmp_pat
         "hidden": 2,
         "binary": 2,
         "empty": 1,
-        "JSON without a text field": 1,
+        "JSON without a field 'text' (see --column)": 3,
+        "without text": 1,
     }
     assert all(word in data.describe() for word in ("4 files", "p.png", "empty.txt", "of our own output"))
-    assert documents(tmp_path / ".notes") == ["x"]
+    assert documents([tmp_path / ".notes", tmp_path / "README.md"]) == ["x"]
 
 
 def test_patterns_expand_in_sorted_order_and_no_file_is_read_twice(tmp_path):
@@ -216,7 +236,6 @@ def test_bad_sources_say_what_to_do(book):
         ({"texts": ["fine", None]}, r"texts\[1\] is a NoneType"),
         ({"texts": ["half a pair \ud83d"]}, r"texts\[0\] is not valid Unicode"),
         ({}, "one way"),
-        ({"data": book, "column": "text"}, "applies to records"),
         ({"data": book, "encoding": "zip"}, "--encoding is 'zip'"),
         ({"data": "hf://datasets/../x"}, "not a data set's address"),
     ]:

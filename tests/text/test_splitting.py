@@ -47,6 +47,11 @@ def test_a_short_document_inside_another_is_no_repeat():
     assert split_documents(["diana", "joanna"], ["ana", "jo"]).repeated_share() == 0
 
 
+def test_short_notes_beside_a_long_book_are_still_trained_on():
+    split = split_documents([prose(500_000), *(prose(1000, seed) for seed in range(1, 25))])
+    assert (len(split.training), max(map(len, split.validation)) > 20_000) == (25, True)
+
+
 def test_given_validation_documents_leave_the_training_text():
     assert split_documents(["one", "two"], ["two", "three"]).training == ["one"]
     with pytest.raises(InputError, match="--val holds all"):

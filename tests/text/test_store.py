@@ -46,7 +46,7 @@ def test_a_sample_of_one_document_is_one_document_and_short_ones_stay_whole():
 def test_a_sample_has_about_the_size_asked_for_from_all_over(count, limit):
     documents = [letter * (30_000 // count) for letter in "abc" for _ in range(count)]
     counts = Counter("".join(Text.of(documents).sample(limit).documents()))
-    assert limit * 0.65 <= counts.total() <= limit * 1.35
+    assert limit * 0.85 <= counts.total() <= limit * 1.15
     assert min(counts[letter] for letter in "abc") >= limit / 10
 
 

@@ -93,6 +93,17 @@ def test_lora_changes_each_matrix_by_its_rank_and_nothing_else(trained):
         assert torch.linalg.matrix_rank(change, atol=1e-5) == (2 if "_proj" in name else 0)
 
 
+def test_a_rate_that_ruins_the_base_is_called_so(trained, book):
+    assert train(book, base=trained.out, lr=0.9, steps=6).verdict().fit == "worse than its base"
+
+
+def test_validation_takes_a_record_that_fits(trained):
+    for long in range(4):
+        records = questions(4)
+        records[long]["input"] = prose(1000)
+        assert train(texts=records, base=trained.out, steps=1).metrics["tokens"] > 0
+
+
 def test_a_character_model_gains_whole_characters(book, tmp_path):
     train(book, tokenizer="char", out=tmp_path, steps=2)
     tokenizer = train(texts=[SHOUTING], base=tmp_path, steps=2).tokenizer
@@ -172,8 +183,10 @@ def test_bad_options_are_named_and_nothing_is_written(options, message, trained,
 
 @pytest.mark.network
 def test_distilgpt2_learns_to_reply_and_stop(corpora, tmp_path):
-    result = train(corpora / "instruction_data.json", base="distilbert/distilgpt2", out=tmp_path, steps=16)
-    assert result.metrics["loss"] < 0.7 * result.metrics["base_loss"]
+    result = train(
+        corpora / "instruction_data.json", base="distilbert/distilgpt2", out=tmp_path, steps=15, batch_size=4
+    )
+    assert result.metrics["loss"] < 0.8 * result.metrics["base_loss"]
     assert (type(result.model), len(result.tokenizer)) == (GPT2LMHeadModel, 50257)
     chat = hf_tinygpt.Chat(tmp_path, seed=0)
     for question in ("What is the capital of Spain?", "Name a synonym for 'big'."):

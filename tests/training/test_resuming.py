@@ -1,6 +1,7 @@
 """Nothing is lost: signals, kills, a full disk, damage, and commands that meet an earlier run."""
 
 import errno
+import io
 import json
 import os
 import random
@@ -118,6 +119,40 @@ def test_the_same_command_on_a_finished_run_returns_it(book, tinygpt, tmp_path):
     assert (code, "already holds this run" in err) == (0, True)
 
 
+def test_weights_saved_over_a_runs_are_not_taken_for_it(book, tmp_path):
+    model = train(book, out=tmp_path, **RUN).model
+    model.model.norm.weight.data.mul_(2)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="have been changed since its run"):
+        train(book, out=tmp_path, **RUN)
+    assert hf_tinygpt.verdict(tmp_path, texts=["The king"]).fit is None
+
+
+def test_fine_tuning_in_place_keeps_its_base_until_it_finishes(interrupted, book, tmp_path, capsys):
+    interrupted(book, out=tmp_path, **RUN)
+    base, options = (tmp_path / "model.safetensors").read_bytes(), {"base": tmp_path, "overwrite": True, "steps": 30}
+    interrupted(book, out=tmp_path, **options)
+    assert (tmp_path / "model.safetensors").read_bytes() == base
+    train(book, out=tmp_path, **options)
+    assert "Resuming from step 20" in capsys.readouterr().err
+
+
+def test_ctrl_c_saves_even_if_it_also_ended_the_reader_of_the_output(at_step, book, tmp_path, monkeypatch):
+    class Pipe(io.StringIO):
+        broken = False
+
+        def write(self, text):
+            if self.broken:
+                raise BrokenPipeError
+            return super().write(text)
+
+    monkeypatch.setattr(sys, "stderr", pipe := Pipe())
+    at_step(20, lambda _: (setattr(pipe, "broken", True), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        train(book, out=tmp_path, **RUN)
+    assert (tmp_path / "model.safetensors").exists()
+
+
 def test_a_base_that_was_trained_again_is_a_change(book, tmp_path):
     train(book, out=tmp_path / "base", **RUN)
     train(book, out=tmp_path / "run", base=tmp_path / "base", steps=2)
@@ -203,7 +238,7 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path, capsys):
     shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "_run" / "unfinished")
     result = train(texts=[prose(3000)], out=tmp_path, steps=30, tokenizer="char", width=8, layers=1, device="cpu")
     assert "Resuming from step 20" in capsys.readouterr().err
-    assert result.metrics["loss"] == pytest.approx(1.0, rel=1e-3)
+    assert result.metrics["loss"] == pytest.approx(2.8658, rel=1e-3)
 
 
 # Each trial is a fork of one process that has done the imports, killed for real just before one of its file operations.

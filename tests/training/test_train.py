@@ -220,6 +220,7 @@ def test_a_repetitive_text_gets_a_warning_about_its_score(capsys):
         ({"config": "missing.json"}, r"missing\.json"),
         ({"demo": True}, r"--demo brings its own text"),
         ({"batch_size": 60_000, "context": 8000, "steps": 5}, r"needs about .* of memory.*Lower --batch-size"),
+        ({"column": "text"}, r"--column text applies to records"),
         ({"report_to": "diary"}, r"--report-to diary is unknown.*tensorboard"),
         ({"layers": 200, "width": 8192}, r"parameters; the limit is"),
     ],
@@ -316,7 +317,8 @@ def test_the_text_is_tokenized_once(book, tmp_path, monkeypatch):
 def test_a_logger_is_one_option_away(book, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    result = train(book, out=tmp_path, report_to="tensorboard", **QUICK)
+    train(book, out=tmp_path, **QUICK)
+    result = train(book, out=tmp_path, overwrite=True, report_to="tensorboard", **QUICK)
     events = EventAccumulator(str(next((tmp_path / "_run" / "runs").iterdir()))).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5]
     assert events.Scalars("eval/loss")[-1].value == pytest.approx(result.metrics["loss"], rel=1e-4)
