@@ -7,14 +7,17 @@ from transformers import PreTrainedTokenizerBase
 from .errors import InputError
 from .loading import ModelSource, open_model, window_size
 from .sampling import DEFAULT_NEW_TOKENS, SEED_LIMIT, check_settings, continue_ids, room_after
-from .text.chat_format import ChatFormat
+from .text.chat_format import HISTORY_KEY, ChatFormat
 from .text.conversations import Message
 from .text.encoding import check_lossless
 from .text.reading import check_unicode
 
 
 class Chat:
-    """Keeps the conversation in `messages`. The model sees as many of the latest exchanges as its window holds."""
+    """Keeps the conversation in `messages`. The model sees as many of the latest exchanges as its window holds.
+
+    One that was trained on single exchanges sees none, since it would repeat its earlier replies.
+    """
 
     def __init__(
         self,
@@ -35,6 +38,7 @@ class Chat:
                 "generate`, or teach it: tinygpt train conversations.json --base MODEL --out DIR"
             )
         self.format = ChatFormat(self.tokenizer)
+        self.remembers: bool = self.tokenizer.init_kwargs.get(HISTORY_KEY, True)
         self.opening = [self._message("system", system)] if system else []
         self.messages: list[Message] = []
         self.max_new_tokens = max_new_tokens
@@ -66,7 +70,7 @@ class Chat:
         ids = self.format.prompt_ids([*self.opening, asked])
         if room_after(self.model, len(ids)) < 1:
             raise InputError(f"The message takes {len(ids)} tokens, and this model's window is {window}. Shorten it.")
-        for start in reversed(range(0, len(self.messages), 2)):
+        for start in reversed(range(0, len(self.messages), 2)) if self.remembers else ():
             longer = self.format.prompt_ids([*self.opening, *self.messages[start:], asked])
             if len(longer) > window - min(self.max_new_tokens, window / 2):  # the reply needs room too
                 break

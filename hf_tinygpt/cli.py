@@ -158,7 +158,8 @@ def chat(
     if interactive := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # gives `input` line editing
-        say("Type a message. /new forgets the conversation, and Ctrl-D ends it.")
+        memory = "/new forgets the conversation" if conversation.remembers else "Each is answered on its own"
+        say(f"Type a message. {memory}, and Ctrl-D ends.")
     with contextlib.suppress(EOFError):
         while True:
             message = _as_typed(input("> " if interactive else "")).lstrip("\ufeff").strip()

@@ -4,7 +4,7 @@ import sys
 import pytest
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from hf_tinygpt import Chat, InputError
+from hf_tinygpt import Chat, InputError, train
 from support import questions, randomize
 
 
@@ -13,6 +13,14 @@ def test_the_command_answers_each_line(assistant, tinygpt, monkeypatch):
     expected = [Chat(assistant.out, temperature=0).reply(message) for message in (first, second)]
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"\ufeff{first}\r\n\n/new\n{second}"))
     assert tinygpt("chat", assistant.out, "--temperature", 0) == (0, "\n".join(expected) + "\n", "")
+
+
+def test_only_a_model_that_has_seen_longer_conversations_is_shown_the_history(assistant, tmp_path):
+    chat = Chat(assistant.out, temperature=0)
+    assert (chat.remembers, chat.reply("The king sold the map")) == (False, chat.reply("The king sold the map"))
+    exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    train(texts=[*questions(5), exchange * 2, exchange * 3], base=assistant.out, out=tmp_path, steps=1)
+    assert Chat(tmp_path).remembers
 
 
 def test_a_model_without_a_template_is_told_how_to_get_one(trained, tinygpt):
@@ -25,6 +33,7 @@ def test_the_model_sees_the_latest_exchanges_that_fit_its_window(assistant):
     model, prompts = randomize(GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))), []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: prompts.append(ids[0][0]))
     chat = Chat(model, tokenizer=assistant.tokenizer, system="Be brief.", max_new_tokens=4, seed=0)
+    chat.remembers = True
     for number in range(12):
         chat.reply(f"[{number}]")
     last = assistant.tokenizer.decode([ids for ids in prompts if len(ids) > 1][-1])

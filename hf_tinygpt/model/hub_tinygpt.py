@@ -100,8 +100,10 @@ class TinyGPTHubMixin(PreTrainedModel):
         commit: Any = super().push_to_hub(repo_id, **kwargs)
         revision = commit.pr_revision or kwargs.get("revision")
 
+        if tokenizer is None and len(self.trained_with or ()) == self.config.vocab_size:  # so not resized since
+            tokenizer = self.trained_with
         with tempfile.TemporaryDirectory() as folder:
-            if tokenizer := tokenizer or self.trained_with:
+            if tokenizer is not None:
                 has_tokenizer = bool(tokenizer.save_pretrained(folder))
             else:
                 has_tokenizer = self._add_source_tokenizer(

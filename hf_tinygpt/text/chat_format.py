@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..terminal import say
-from .conversations import Conversation, Message
+from .conversations import Conversation, Message, replies
 from .reading import count_bytes
 
 # Plain words, so that a base model needs no new token; short, since a tiny model's window is.
@@ -30,6 +30,7 @@ CHAT_TEMPLATE = """\
     {{- 'Assistant:\\n' }}
 {%- endif %}
 """
+HISTORY_KEY = "chat_history"  # in tokenizer_config.json; false if the model has only ever seen single exchanges
 BATCH_RECORDS = 1000
 MOST_CHARACTERS_PER_TOKEN = 8  # on average; English has about 4
 _BREAK = "\0"  # in no message, so it can mark where the tokenizer must not join characters
@@ -44,6 +45,15 @@ class Example:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+def teach_chat(tokenizer: PreTrainedTokenizerBase, conversations: list[Conversation]) -> None:
+    """Give the tokenizer what a model needs that is trained on those."""
+    if any(len(replies([conversation])) > 1 for conversation in conversations):
+        tokenizer.init_kwargs.pop(HISTORY_KEY, None)
+    elif not tokenizer.chat_template:
+        tokenizer.init_kwargs[HISTORY_KEY] = False
+    tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
 
 
 class ChatFormat:

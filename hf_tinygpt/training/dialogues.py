@@ -14,7 +14,7 @@ from ..evaluation.evidence import Excerpts
 from ..evaluation.replies import collate_examples, keeps_chosen_logits, score_replies
 from ..evaluation.scoring import Score
 from ..sampling import sample_reply
-from ..text.chat_format import CHAT_TEMPLATE, ChatFormat, Example, fitting_examples
+from ..text.chat_format import ChatFormat, Example, fitting_examples, teach_chat
 from ..text.conversations import Conversation, count_characters, first_exchange, spread_conversations
 from .budget import Clock
 from .corpus import CHECKED_CHARACTERS, affordable_characters, warn_of_partial_scoring
@@ -77,7 +77,7 @@ def prepare_dialogues(
     validation_given: bool,
 ) -> Dialogues:
     """`fix` says how to get a longer context."""
-    tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
+    teach_chat(tokenizer, training)
     chat = ChatFormat(tokenizer)
     if not validation_given and not any(chat.examples(validation[:CANDIDATES], context)):
         # Of a few records, those held out may all be too long.
