@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 OLDEST_TRANSFORMERS := 5.24.0
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
-NOT_CORE := ecosystem/test_libraries.py importing test_install.py test_scripts.py
+NOT_CORE := ecosystem/test_libraries.py evaluation/test_verdict.py exporting/test_gguf.py importing
+NOT_CORE += test_install.py test_scripts.py
 
 # Two test processes with a thread each are faster than one with two.
 test test-oldest: export OMP_NUM_THREADS := 1
@@ -18,7 +19,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(PYTEST) $(ARGS)
 
-# The core is all but the tests of other libraries, of packaging, and of the importer's search.
+# The core is all but the tests of other programs, of packaging, of the verdict and of the importer's search.
 test-oldest: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest transformers==$(OLDEST_TRANSFORMERS)
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) $(NOT_CORE:%=--ignore=tests/%) $(ARGS)

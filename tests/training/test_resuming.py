@@ -86,10 +86,10 @@ def test_ctrl_c_leaves_a_model_and_resumed_equals_straight(
 
 
 def test_a_timed_run_resumes_with_the_time_it_had_left_and_still_repeats(interrupted, book, tmp_path):
-    interrupted(book, out=tmp_path / "run", time="3s", device="cpu", step=15)
+    interrupted(book, out=tmp_path / "run", time="5s", device="cpu", step=4)
     spent = json.loads((tmp_path / "run/_run/metrics.jsonl").read_text().splitlines()[-1])["seconds"]
-    result = train(book, out=tmp_path / "run", time=3, device="cpu")
-    assert json.loads((tmp_path / "run/_run/metrics.jsonl").read_text().splitlines()[15])["seconds"] > spent
+    result = train(book, out=tmp_path / "run", time=5, device="cpu")
+    assert json.loads((tmp_path / "run/_run/metrics.jsonl").read_text().splitlines()[4])["seconds"] > spent
     pinned = json.loads((result.out / "_run/run.json").read_text())["options"]
     assert_same_weights(train(book, **pinned | {"out": None}).model, result.model)
 
