@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokeni
 from .devices import choose_device
 from .errors import InputError
 from .terminal import without_library_bars
-from .text.tokenizer import load_tokenizer
+from .text.tokenizer import embedding_rows, load_tokenizer
 
 ModelSource = str | os.PathLike[str] | PreTrainedModel
 
@@ -68,6 +68,19 @@ def check_ids_fit(model: PreTrainedModel, largest_id: int) -> None:
 
 def vocabulary_size(model: PreTrainedModel) -> int:
     return model.config.get_text_config().vocab_size
+
+
+def spare_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> range:
+    """The embedding's rows that no token has."""
+    return range(embedding_rows(tokenizer), vocabulary_size(model))
+
+
+def end_token_ids(settings: Any) -> list[int]:
+    """Of a config or a generation config, which holds none, one or several."""
+    ends = getattr(settings, "eos_token_id", None)
+    if ends is None:
+        return []
+    return ends if isinstance(ends, list) else [ends]
 
 
 def window_size(model: PreTrainedModel) -> float:

@@ -12,13 +12,21 @@ from transformers.generation.streamers import BaseStreamer
 
 from .devices import own_randomness
 from .errors import InputError
-from .loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size, window_size
+from .loading import (
+    ModelSource,
+    check_ids_fit,
+    end_token_ids,
+    inference,
+    open_model,
+    spare_rows,
+    window_size,
+)
 from .model.configuration_tinygpt import TinyGPTConfig
 from .text.chat_format import ChatFormat
 from .text.conversations import Conversation
 from .text.encoding import check_lossless
 from .text.reading import check_unicode
-from .text.tokenizer import embedding_rows, start_token_id
+from .text.tokenizer import start_token_id
 
 DEFAULT_NEW_TOKENS = 200
 SEED_LIMIT = 2**32  # NumPy's, which Trainer seeds too
@@ -135,8 +143,8 @@ def _generate(
     settings["do_sample"] = temperature is None or temperature >= GREEDY_BELOW
     if temperature is not None and settings["do_sample"]:
         settings["temperature"] = float(temperature)
-    if spare_rows := range(embedding_rows(tokenizer), vocabulary_size(model)):
-        settings["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *spare_rows]
+    if spare := spare_rows(model, tokenizer):
+        settings["suppress_tokens"] = [*(model.generation_config.suppress_tokens or ()), *spare]
 
     input_ids = torch.tensor(rows, device=model.device)
     with inference(model), contextlib.nullcontext() if seed is None else own_randomness(model.device):
@@ -156,8 +164,7 @@ def sample_documents(
     """The beginnings of `count` new documents."""
     ids, length = _prompt_ids(model, tokenizer, ""), int(min(tokens, room_after(model, 1)))
     rows = _generate(model, tokenizer, [ids] * count, None, seed, max_new_tokens=length, max_time=max_time).tolist()
-    ends = model.generation_config.eos_token_id
-    ends = ends if isinstance(ends, list) else [ends]
+    ends = end_token_ids(model.generation_config)
     rows = [list(itertools.takewhile(lambda token: token not in ends, row[len(ids) :])) for row in rows]
     texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return [text.rstrip("\N{REPLACEMENT CHARACTER}") for text in texts]  # the last character may be unfinished

@@ -1,6 +1,7 @@
 """Text for a terminal or a shell."""
 
 import contextlib
+import logging
 import os
 import re
 import shlex
@@ -28,6 +29,12 @@ def shell_command(words: Sequence[str]) -> str:
     return shlex.join(words)
 
 
+def as_argument(path: os.PathLike[str]) -> str:
+    """The path, in a form that a command cannot take for an option."""
+    text = os.fspath(path)
+    return f"./{text}" if text.startswith("-") else text
+
+
 def format_size(size: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
@@ -43,3 +50,14 @@ def without_library_bars() -> Iterator[None]:
         yield
     finally:
         transformers_logging.set_tqdm_hook(previous)
+
+
+@contextlib.contextmanager
+def logging_errors_only(logger_name: str) -> Iterator[None]:
+    logger = logging.getLogger(logger_name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 import hf_tinygpt
 from hf_tinygpt import cli
 from hub_server import WRITE_TOKEN, Hub
-from support import SHARED, prose, questions
+from support import prose, questions, shared_folder
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -52,9 +52,7 @@ def _logged_deprecations_fail(request):
 
 @pytest.fixture(scope="session")
 def corpora():
-    if not (SHARED / "corpora").is_dir():
-        pytest.skip("needs the corpora in ../shared")
-    return SHARED / "corpora"
+    return shared_folder("corpora")
 
 
 @pytest.fixture(scope="session")

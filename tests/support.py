@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -26,6 +27,13 @@ TINY = {
     "num_hidden_layers": 2,
     "max_position_embeddings": 32,
 }
+
+
+def shared_folder(name):
+    """Skips the test where there is none."""
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"needs the {name} in ../shared")
+    return SHARED / name
 
 
 def randomize(model, seed=0):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from gguf import GGUFWriter, TokenType
 
 from ..errors import InputError
+from ..loading import end_token_ids
 from ..text.tokenizer import END_OF_TEXT, WORD_PATTERN, embedding_rows
 from .architectures import other_formats
 from .examples import example_prompt
@@ -52,8 +53,7 @@ def translate(source: Source) -> Vocabulary:
     is_characters = rules["pre_tokenizer"] is None and not rules["model"]["merges"]
     vocabulary = (_characters if is_characters else _byte_pairs)(source, rules, tokens)
 
-    ends = source.settings.eos_token_id
-    ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    ends = [tokenizer.eos_token_id, *end_token_ids(source.settings)]
     vocabulary.ends = list(dict.fromkeys(end for end in ends if end is not None and end < len(tokens)))
     if not vocabulary.ends and vocabulary.kind != "rwkv":  # the other two would stop at an ordinary token
         vocabulary.ends, vocabulary.added_tokens = [len(tokens)], 1

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GPT2LMHeadModel, PreTrainedModel, Pre
 
 from ..errors import InputError
 from ..layout import CARD
-from ..loading import ModelSource, check_ids_fit, load_model
+from ..loading import ModelSource, check_ids_fit, load_model, spare_rows
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ..model.hub_tinygpt import saved_card, saved_file
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
@@ -123,8 +123,8 @@ def _settings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None)
     settings = copy.deepcopy(model.generation_config)
     if settings.do_sample and settings.top_k is None:
         settings.top_k = 0 if isinstance(model, TinyGPTForCausalLM) else STOCK_TOP_K
-    if tokenizer is not None and (spare_rows := range(embedding_rows(tokenizer), model.config.vocab_size)):
-        settings.suppress_tokens = sorted({*(settings.suppress_tokens or ()), *spare_rows})
+    if tokenizer is not None and (spare := spare_rows(model, tokenizer)):
+        settings.suppress_tokens = sorted({*(settings.suppress_tokens or ()), *spare})
     vars(settings)["_from_model_config"] = False  # or loading would derive the settings from the config again
     try:
         settings.validate(strict=True)

@@ -6,7 +6,6 @@ Shapes are as in modeling_tinygpt.py.
 import contextlib
 import itertools
 import json
-import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,9 +20,10 @@ from transformers import DynamicCache
 from .. import __version__
 from ..errors import InputError
 from ..layout import ONNX_FILE
+from ..loading import end_token_ids
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
-from ..terminal import format_size
+from ..terminal import format_size, logging_errors_only
 from ..text.tokenizer import embedding_rows, save_tokenizer
 from .checking import Check, Probe, check_saved_tokenizer
 from .destination import SIGNATURE, is_single_file
@@ -142,8 +142,8 @@ class ONNXExporter(Exporter):
         if unwanted := [token for token in source.settings.suppress_tokens or () if token < rows]:
             lines.append(f"    logits[0, -1, {unwanted}] = -np.inf")
         lines.append(f"    ids.append(int(logits[0, -1{f', :{rows}' * (rows < config.vocab_size)}].argmax()))")
-        if (ends := source.settings.eos_token_id) is not None:
-            lines.append(f"    if ids[-1] in {ends if isinstance(ends, list) else [ends]}:\n        break")
+        if ends := end_token_ids(source.settings):
+            lines.append(f"    if ids[-1] in {ends}:\n        break")
         return "\n".join([*lines, "print(tokenizer.decode(ids))" if has_text else "print(ids)"])
 
 
@@ -200,16 +200,10 @@ def _optimize_without_weights(program: Any, step: CachedStep) -> Arrays:
 @contextlib.contextmanager
 def _without_exporter_remarks() -> Iterator[None]:
     """It remarks on every axis that shares a name, on torchvision's absence, and on a deprecation inside torch."""
-    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
-    level = registry.level
-    registry.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "# The axis name", UserWarning)
-            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
-            yield
-    finally:
-        registry.setLevel(level)
+    with logging_errors_only("torch.onnx._internal.exporter._registration"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "# The axis name", UserWarning)
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
+        yield
 
 
 def _runtime_config(config: TinyGPTConfig) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
-from ..terminal import printable, shell_command
+from ..terminal import as_argument, printable, shell_command
 from .switches import show
 
 VERIFIED, INFERRED = "verified", "inferred"
@@ -41,7 +41,7 @@ class ImportResult:
             lines.append(f"  {name.replace('_', ' '):<16} {show(value)}" + (f"  ({evidence})" if evidence else ""))
         lines += [f"Note: {note}" for note in self.notes]
         if self.out is not None:
-            folder = f"./{self.out}" if str(self.out).startswith("-") else str(self.out)
+            folder = as_argument(self.out)
             command = shell_command(["tinygpt", "generate", folder])
             lines.append(f"Saved to {folder}" if self.tokenizer is None else f"Next: {command}")
         return printable("\n".join(lines))

@@ -1,6 +1,5 @@
 """Open whatever the user names as the model: a module, a state dict, a file, a folder or a Hub id."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 
 from ..errors import InputError
 from ..loading import load_model
-from ..text.reading import read_text
+from ..text.reading import read_json
 from .contents import Contents, read_contents, read_settings
 from .parts import listed
 from .unpickling import open_saved
@@ -57,13 +56,6 @@ def open_source(source: ModelSource) -> Source:
         contents = read_contents(saved, str(file))
     contents.settings, contents.borrowed = read_settings(config) | contents.settings, False
     return Source(contents, str(file), tokenizer=tokenizer)
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
 
 
 def _could_be_hub_id(name: str) -> bool:

@@ -13,12 +13,12 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from ..errors import InputError
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..publishing.card import public_name
-from ..text.reading import CHUNK_BYTES, open_bytes
+from ..text.reading import CHUNK_BYTES, open_bytes, read_json
 from ..text.sources import Data, Paths, ReadOptions, read_data
 from ..text.tokenizer import END_OF_TEXT, embedding_rows, load_tokenizer, start_token_id
 from .contents import token_tables
 from .parts import listed
-from .sources import SUFFIXES, Source, read_json
+from .sources import SUFFIXES, Source
 from .unpickling import open_saved
 
 TokenizerSource = str | os.PathLike[str] | PreTrainedTokenizerBase

@@ -46,9 +46,14 @@ def is_local(source: str | os.PathLike[str]) -> bool:
     return os.path.lexists(source) or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", os.fspath(source))
 
 
+def base_name(path: str | os.PathLike[str]) -> str:
+    """Of `.` and of a path that ends in a slash too."""
+    return os.path.basename(os.path.abspath(path))
+
+
 def public_name(source: str | os.PathLike[str]) -> str:
     """A file or folder by its base name; a Hub id as it is."""
-    return os.path.basename(os.path.abspath(source)) if is_local(source) else os.fspath(source)
+    return base_name(source) if is_local(source) else os.fspath(source)
 
 
 def literal(text: str) -> str:

@@ -4,10 +4,11 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import webencodings
 
@@ -64,6 +65,14 @@ def read_chunks(file: Path, encoding: str | None = None) -> Iterator[str]:
 
 def read_text(file: Path) -> str:
     return "".join(read_chunks(file))
+
+
+def read_json(file: Path, name: str | None = None) -> Any:
+    """`name` is what an error calls the file."""
+    try:
+        return json.loads(read_text(file))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{name or file} is not valid JSON: {error}.") from error
 
 
 def too_long(place: str) -> InputError:

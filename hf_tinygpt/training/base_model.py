@@ -1,7 +1,6 @@
 """The model that `--base` continues, with the tokens that the new text needs."""
 
 import contextlib
-import logging
 import re
 from dataclasses import dataclass, field
 from typing import Self
@@ -10,8 +9,8 @@ from tokenizers import AddedToken
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..loading import check_causal, check_ids_fit, open_model, window_size
-from ..terminal import say
+from ..loading import check_causal, check_ids_fit, end_token_ids, open_model, window_size
+from ..terminal import logging_errors_only, say
 from ..text.chat_format import ChatFormat, Example
 from ..text.encoding import check_lossless, lost_characters
 from ..text.splitting import Split
@@ -81,21 +80,15 @@ class BaseModel:
         return sorted(text.characters - tokens)
 
     def _add_rows(self) -> None:
-        library = logging.getLogger(PreTrainedModel.__module__)
-        level = library.level
-        library.setLevel(logging.ERROR)  # it explains at length that new rows start at the mean of the old
-        try:
+        with logging_errors_only(PreTrainedModel.__module__):  # it explains at length how new rows start
             self.model.resize_token_embeddings(self.new_rows.start)  # spare rows were never trained, so they go first
             self.model.resize_token_embeddings(self.new_rows.stop)
-        finally:
-            library.setLevel(level)
         settings = self.model.generation_config
         settings.suppress_tokens = [i for i in settings.suppress_tokens or () if i < self.new_rows.start] or None
 
     def stop_at(self, token_id: int) -> None:
         for holder in (self.model.config, self.model.generation_config):
-            ends = getattr(holder, "eos_token_id", None)
-            ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+            ends = end_token_ids(holder)
             if token_id not in ends:
                 holder.eos_token_id = [*ends, token_id] if ends else token_id
 

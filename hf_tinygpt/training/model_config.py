@@ -1,6 +1,5 @@
 """A run's `TinyGPTConfig`: the preset, under the `--config` file, under the size options."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
-from ..text.reading import read_text
+from ..text.reading import read_json
 from ..text.tokenizer import embedding_rows, start_token_id
 from .options import TrainOptions
 
@@ -29,10 +28,7 @@ def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any
     """The options with the file's sizes filled in where they were not given, and the file's other fields."""
     if options.config is None:
         return options, {}
-    try:
-        fields = json.loads(read_text(Path(options.config)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"--config {options.config} is not valid JSON: {error}.") from error
+    fields = read_json(Path(options.config), f"--config {options.config}")
     if not isinstance(fields, dict):
         raise InputError(f'--config {options.config} must hold one JSON object, such as {{"hidden_act": "gelu"}}.')
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..options import flag
-from ..publishing.card import FILES_SHOWN, CardFacts, describe_files, library_versions, literal, public_name
+from ..publishing.card import FILES_SHOWN, CardFacts, base_name, describe_files, library_versions, literal, public_name
 from ..terminal import format_size, shell_command
 from ..text.records import HUB_PREFIX
 from ..text.store import Text
@@ -77,7 +77,7 @@ def _absolute(path: str) -> str:
 
 
 def _base_name(path: str) -> str:
-    return path if path.startswith(HUB_PREFIX) else os.path.basename(os.path.abspath(path))
+    return path if path.startswith(HUB_PREFIX) else base_name(path)
 
 
 def describe_data(files: list[str], text: Text) -> dict[str, Any]:

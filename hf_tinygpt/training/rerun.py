@@ -1,13 +1,13 @@
 """What a command does with an `--out` that was used before: resume its run, return it, replace it, or refuse."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from ..layout import CODE_FILES, MODEL_FILES
 from ..options import flag
+from ..publishing.card import base_name
 from ..publishing.folder import OutputFolder
 from ..sealed import file_digest
 from ..terminal import say
@@ -23,7 +23,7 @@ def identify(options: TrainOptions, data: dict[str, Any], switches: dict[str, An
     """Two commands are the same if this is."""
     settings = {name: value for name, value in options.given().items() if name not in _INCIDENTAL}
     for name, path in options.local_models().items():
-        settings[name] = f"{Path(os.path.abspath(path)).name} ({_model_digest(Path(path))})"
+        settings[name] = f"{base_name(path)} ({_model_digest(Path(path))})"
     contents = {"data": data["data"]["sha256"], "switches": switches}
     return settings | contents | {"time": options.seconds, "validation": options.val and data["validation"]["sha256"]}
 

@@ -11,7 +11,8 @@ from .. import layout
 from ..errors import InputError
 from ..evaluation.evidence import Evidence
 from ..evaluation.verdict import Verdict, judge_run
-from ..terminal import shell_command
+from ..publishing.card import base_name
+from ..terminal import as_argument, shell_command
 
 
 class TrainResult:
@@ -44,7 +45,7 @@ class TrainResult:
         if path is None and self.out is None:
             raise InputError('This run has no folder. Name the file, as in report("report.html").')
         file = Path(path or Path(self.out or "", layout.PRIVATE, layout.REPORT)).expanduser()
-        name = os.path.basename(os.path.abspath(self.out)) if self.out else "Training run"
+        name = base_name(self.out) if self.out else "Training run"
         write_report(file, name, self.model, self.tokenizer, self._evidence, self.verdict())
         return file
 
@@ -63,5 +64,5 @@ class TrainResult:
         """A line with the command to try the model, if it was saved."""
         if self.out is None:
             return []
-        folder = f"./{self.out}" if str(self.out).startswith("-") else str(self.out)
+        folder = as_argument(self.out)
         return [f"Next: {shell_command(['tinygpt', 'chat' if self.tokenizer.chat_template else 'generate', folder])}"]

@@ -2,14 +2,12 @@ import pytest
 import torch
 
 from importing.authors import Decoder, Style
-from support import SHARED
+from support import shared_folder
 
 
 @pytest.fixture(scope="session")
 def checkpoints():
-    if not (SHARED / "checkpoints").is_dir():
-        pytest.skip("needs the checkpoints in ../shared")
-    return SHARED / "checkpoints"
+    return shared_folder("checkpoints")
 
 
 @pytest.fixture(scope="session")
