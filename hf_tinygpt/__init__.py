@@ -25,6 +25,7 @@ from .model.modeling_tinygpt import (
 
 if TYPE_CHECKING:
     from .chatting import Chat
+    from .compiling.run import compile_model
     from .evaluation.evaluate import evaluate
     from .evaluation.scoring import Score
     from .evaluation.verdict import Verdict, verdict
@@ -53,6 +54,7 @@ __all__ = [
     "TinyGPTModel",
     "TrainResult",
     "Verdict",
+    "compile_model",
     "evaluate",
     "export",
     "generate",
@@ -72,6 +74,7 @@ AutoModelForTokenClassification.register(TinyGPTConfig, TinyGPTForTokenClassific
 # Imported on first use, so that a program which only loads a model does not pay for them.
 _LAZY_MODULES = {
     "Chat": ".chatting",
+    "compile_model": ".compiling.run",
     "push": ".publishing.hub",
     "evaluate": ".evaluation.evaluate",
     "Score": ".evaluation.scoring",

@@ -114,6 +114,7 @@ def generate(
     temperature: Temperature = None,
     seed: Seed = None,
     device: Device = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Use compiled code, which is built once.")] = False,
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     sampling.generate(
@@ -123,6 +124,7 @@ def generate(
         temperature=temperature,
         seed=seed,
         device=device,
+        compile=compile,
         on_text=_print_piece,
     )
     print()

@@ -6,7 +6,8 @@ from typing import Any
 from .sealed import file_digest
 
 CARD = "README.md"
-CODE_FILES = ("configuration_tinygpt.py", "generation_tinygpt.py", "hub_tinygpt.py", "modeling_tinygpt.py")
+_CODE_PARTS = ("configuration", "decoding", "generation", "hub", "kernels", "modeling", "replay", "window")
+CODE_FILES = tuple(f"{part}_tinygpt.py" for part in _CODE_PARTS)
 # All that a saved model can consist of, but for its card.
 MODEL_FILES = (
     "config.json",

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation.streamers import BaseStreamer
 
+from .compiling.run import compile_model
 from .devices import own_randomness
 from .errors import InputError
 from .loading import (
@@ -76,13 +77,14 @@ def generate(
     temperature: float | None = None,
     seed: int | None = None,
     device: str | None = None,
+    compile: bool = False,
     max_time: float | None = None,
     on_text: Callable[[str], None] | None = None,
 ) -> str:
     """Return the prompt and its continuation. `on_text` receives the same text in pieces, as it is made.
 
     `model` is a folder, a Hub id, or a model object given with its `tokenizer`. Temperature 0 is greedy, and the
-    default is the model's own. `max_time` is in seconds.
+    default is the model's own. `compile` calls `compile_model` on it. `max_time` is in seconds.
     """
     check_settings(max_new_tokens, temperature, seed)
     check_unicode(prompt, "The prompt")
@@ -93,6 +95,8 @@ def generate(
             f"The prompt's {len(ids)} tokens and --max-new-tokens {max_new_tokens} do not fit this "
             f"{model.config.model_type} model's window of {window_size(model)} tokens. Lower one of them."
         )
+    if compile:
+        compile_model(model)
     if on_text is not None:
         on_text(prompt)
     return prompt + continue_ids(

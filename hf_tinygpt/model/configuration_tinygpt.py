@@ -118,6 +118,7 @@ class TinyGPTConfig(PreTrainedConfig):
     num_hidden_layers: int = 4
     num_attention_heads: int = 4
     max_position_embeddings: int = 128
+    window_step: int = 1  # tokens that `generate` drops at once from a full window; 1 is the tutorials' rule
     head_dim: int = DERIVED  # hidden_size / num_attention_heads
     num_key_value_heads: int = DERIVED  # num_attention_heads
     intermediate_size: int = DERIVED  # 4 x hidden_size
@@ -194,7 +195,9 @@ class TinyGPTConfig(PreTrainedConfig):
 
     def check_switches(self) -> None:
         """Raise a `ValueError` that names the field if these values cannot make a model."""
-        self._check_sizes(_GIVEN_SIZES + _DERIVED_SIZES)
+        self._check_sizes(_GIVEN_SIZES + _DERIVED_SIZES + ("window_step",))
+        window = self.max_position_embeddings
+        self._require("window_step", self.window_step <= window, f"at most max_position_embeddings={window}")
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
         for name in _SCALES:

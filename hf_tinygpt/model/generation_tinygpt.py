@@ -1,19 +1,32 @@
-"""Generation at any length: each token is predicted from the last `max_position_embeddings` tokens before it."""
+"""`generate` at any length, by the faster loop wherever that can take the call."""
 
 import contextlib
 import copy
+import functools
+import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessor, LogitsProcessorList, MaxLengthCriteria
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessor,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 from transformers.cache_utils import Cache
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.utils.deprecation import deprecate_kwarg
 
 from .configuration_tinygpt import TinyGPTConfig
+from .decoding_tinygpt import decode_directly
+from .replay_tinygpt import can_replay
+from .window_tinygpt import Step, pad_left, tokens_in_view
 
 # These predict one token per forward pass, so each pass can have its own window.
 CROPPING_MODES = (
@@ -23,6 +36,21 @@ CROPPING_MODES = (
     GenerationMode.BEAM_SAMPLE,
 )
 DEFAULT_NEW_TOKENS = 20  # the library's default, which it would cut short at the window
+LATER_PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[4:-1]  # after `logits_processor`
+
+# The faster loop takes a call that has no argument but these and settings, and none of the settings below.
+DIRECT_ARGUMENTS = ("attention_mask", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer")
+LIBRARY_SETTINGS = (
+    "cache_implementation",
+    "compile_config",
+    "guidance_scale",
+    "is_assistant",
+    "output_attentions",
+    "output_hidden_states",
+    "prefill_chunk_size",
+    "return_dict_in_generate",
+    "token_healing",
+)
 
 
 def positions_from_mask(attention_mask: Tensor) -> Tensor:
@@ -65,12 +93,6 @@ def without_length_reminder() -> Iterator[None]:
         logger.removeFilter(keep)
 
 
-def pad_left(input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Move each row's padding to its left, keeping its tokens in order."""
-    columns = attention_mask.long().argsort(dim=1, stable=True)
-    return input_ids.gather(1, columns), attention_mask.gather(1, columns)
-
-
 def end_rows_in_tokens(input_ids: Tensor, mask: Tensor | None, bos_token_id: int | None) -> tuple[Tensor, Tensor]:
     """Decoding continues the last column, so put each row's last token there, or the start token if it has none."""
     if mask is None or input_ids.shape[1] == 0:
@@ -87,6 +109,8 @@ def end_rows_in_tokens(input_ids: Tensor, mask: Tensor | None, bos_token_id: int
 
 class TinyGPTGenerationMixin(GenerationMixin):
     config: TinyGPTConfig
+    # Set by `hf_tinygpt.compile_model`. From the model and a number of rows to a step, if it has one for them.
+    compiled_step: Callable[[Any, int], Step | None] | None = None
 
     @deprecate_kwarg("past_key_values", "6.0.0", new_name="cache")
     def generate(
@@ -98,6 +122,7 @@ class TinyGPTGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> Any:
         """The library's `generate`, at any length. Sampling draws from the whole softmax unless `top_k` is set."""
+        kwargs = dict(**dict(zip(LATER_PARAMETERS[: len(args)], args, strict=True)), **kwargs)
         settings = self._merged_settings(generation_config, kwargs)
         if inputs is None:
             inputs = kwargs.pop("input_ids", None)
@@ -109,20 +134,48 @@ class TinyGPTGenerationMixin(GenerationMixin):
             inputs, kwargs["attention_mask"] = end_rows_in_tokens(inputs, mask, settings.bos_token_id)
 
         adjustments = self._adjustments(settings, prompt_length=1 if inputs is None else inputs.shape[-1])
+        mode = settings.get_generation_mode(kwargs.get("assistant_model"))
+        if mode not in CROPPING_MODES:
+            guard = WindowGuard(mode, self.config.max_position_embeddings)
+            logits_processor = LogitsProcessorList([*(logits_processor or ()), guard])
+        elif self._suits_direct_loop(inputs, settings, kwargs):
+            # The library hands a custom loop no streamer, and then has no tokenizer for stop strings.
+            kwargs["custom_generate"] = functools.partial(decode_directly, streamer=kwargs.get("streamer"))
+            if settings.stop_strings is not None:
+                stop = StopStringCriteria(kwargs["tokenizer"], settings.stop_strings)
+                kwargs["stopping_criteria"], adjustments["stop_strings"] = StoppingCriteriaList([stop]), None
+
         if generation_config is None:
             kwargs |= adjustments
         else:  # the library deprecates settings given both ways at once
             generation_config = copy.copy(generation_config)
             vars(generation_config).update(adjustments)
             kwargs |= {name: value for name, value in adjustments.items() if name in kwargs}
-
-        # `assistant_model` is the fourth parameter after `logits_processor`.
-        mode = settings.get_generation_mode(args[3] if len(args) > 3 else kwargs.get("assistant_model"))
-        if mode not in CROPPING_MODES:
-            guard = WindowGuard(mode, self.config.max_position_embeddings)
-            logits_processor = LogitsProcessorList([*(logits_processor or ()), guard])
         with without_length_reminder():
-            return super().generate(inputs, generation_config, logits_processor, *args, **kwargs)
+            return super().generate(inputs, generation_config, logits_processor, **kwargs)
+
+    def _suits_direct_loop(self: Any, inputs: Tensor | None, settings: Any, kwargs: dict[str, Any]) -> bool:
+        given = {name for name, value in kwargs.items() if value is not None and not hasattr(settings, name)}
+        if (
+            not given.issubset(DIRECT_ARGUMENTS)
+            or (settings.num_beams or 1) > 1
+            or settings.use_cache is False
+            or any(getattr(settings, name, None) for name in LIBRARY_SETTINGS)
+        ):
+            return False
+        if settings.stop_strings is not None and (
+            "tokenizer" not in given or "stopping_criteria" in given or self.generation_config.stop_strings is not None
+        ):
+            return False
+        if inputs is not None:
+            if inputs.ndim != 2 or inputs.device != self.device or kwargs.get("input_ids") is not None:
+                return False
+            if "attention_mask" in given:
+                if (kwargs["attention_mask"].shape, kwargs["attention_mask"].device) != (inputs.shape, inputs.device):
+                    return False
+            elif settings.pad_token_id not in (None, settings.eos_token_id) and settings.pad_token_id in inputs[:, -1]:
+                return False  # the library guesses a mask, under which that row would end in padding
+        return can_replay(self)
 
     def _merged_settings(self, given: GenerationConfig | None, kwargs: dict[str, Any]) -> GenerationConfig:
         """What this call asks for, before the library's own defaults: keywords, over `given`, over the model's."""
@@ -171,10 +224,10 @@ class TinyGPTGenerationMixin(GenerationMixin):
                     "Pass the whole prompt as input_ids, or ask for fewer tokens.",
                 )
             if attention_mask is None:
-                input_ids = input_ids[:, -window:]
-                kwargs["position_ids"] = torch.arange(window, device=input_ids.device).unsqueeze(0)
+                input_ids = input_ids[:, -tokens_in_view(length, self.config) :]
+                kwargs["position_ids"] = torch.arange(input_ids.shape[1], device=input_ids.device).unsqueeze(0)
             else:
-                input_ids, attention_mask = (rows[:, -window:] for rows in pad_left(input_ids, attention_mask))
+                input_ids, attention_mask = self._rows_in_view(input_ids, attention_mask)
                 kwargs["position_ids"] = positions_from_mask(attention_mask)
             # Every cached key saw tokens that have now left the window.
             if cache is not None:
@@ -188,3 +241,10 @@ class TinyGPTGenerationMixin(GenerationMixin):
             inputs_embeds=inputs_embeds,
             **kwargs,
         )
+
+    def _rows_in_view(self, input_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        counts = [tokens_in_view(count, self.config) for count in mask.count_nonzero(dim=1).tolist()]
+        columns = self.config.max_position_embeddings
+        from_the_end = torch.arange(columns, 0, -1, device=mask.device)
+        in_view = from_the_end <= torch.tensor(counts, device=mask.device)[:, None]
+        return pad_left(input_ids, mask)[0][:, -columns:], in_view.to(mask.dtype)

@@ -75,14 +75,14 @@ class TinyGPTRotaryTable(nn.Module):
     def initial_table(self) -> Tensor:
         angles = position_angles(self.window, self.head_dim, self.theta)
         cos, sin = angles.cos(), angles.sin()
-        return torch.stack((torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1))).unsqueeze(2)  # (2, W, 1, D)
+        return torch.stack((torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)))  # (2, W, D)
 
     def forward(self, position_ids: Tensor) -> tuple[Tensor, ...]:
-        return self.weight[:, position_ids].unbind()  # cos and signed sin, each (B, T, 1, D)
+        return self.weight[:, position_ids.unsqueeze(1)].unbind()  # cos and signed sin, each (B, 1, T, D)
 
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin)
 
 
 def packed_documents(attention_mask: Any, position_ids: Tensor | None) -> Tensor | None:
@@ -144,11 +144,13 @@ class TinyGPTAttention(nn.Module):
         cache: Cache | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        heads = self.qkv_proj(hidden_states).unflatten(-1, (-1, self.head_dim))  # (B, T, H + 2G, D)
-        query, key, value = heads.split_with_sizes(self.head_counts, dim=2)
-        if rotation is not None:
-            query, key = rotate(query, *rotation), rotate(key, *rotation)
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # (B, H or G, T, D)
+        heads = self.qkv_proj(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (B, H + 2G, T, D)
+        if rotation is None:
+            query, key, value = heads.split_with_sizes(self.head_counts, 1)
+        else:  # queries and keys turn together, in half the operations
+            queries, keys, values = self.head_counts
+            turning, value = heads.split_with_sizes((queries + keys, values), 1)
+            query, key = rotate(turning, *rotation).split_with_sizes((queries, keys), 1)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)  # (B, G, S, D)
 
@@ -281,7 +283,11 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         position_ids = self._positions(inputs_embeds, attention_mask, position_ids, cache)
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
+        hidden_states = self.decode(inputs_embeds, position_ids, mask, cache, **kwargs)
+        return BaseModelOutputWithPast(last_hidden_state=hidden_states, cache=cache)
 
+    def decode(self, inputs_embeds: Tensor, position_ids: Tensor, mask: Any, cache: Any, **kwargs: Any) -> Tensor:
+        """All the arithmetic of `forward`, on checked positions and a mask that attention can take as it is."""
         hidden_states = inputs_embeds * self.config.embedding_scale  # (B, T, C)
         if self.embed_positions is not None:
             hidden_states = hidden_states + self.embed_positions(position_ids).to(hidden_states.device)
@@ -290,7 +296,7 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         # Early-exit decoding drafts with fewer layers by lowering the config's count.
         for layer in list(self.layers)[: self.config.num_hidden_layers]:
             hidden_states = layer(hidden_states, attention_mask=mask, rotation=rotation, cache=cache, **kwargs)
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=cache)
+        return self.norm(hidden_states)
 
     def _positions(
         self, inputs_embeds: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None

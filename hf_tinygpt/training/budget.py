@@ -2,17 +2,18 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
+from .precision import DTYPES
 from .schedule import PLATEAU_SHARE, WARMUP_STEPS, Schedule
 
 TARGET_SHARE = 0.97  # of the budget, which leaves room for drift that is too small to change the plan
 DRIFT_OF_BUDGET = 0.02
 DRIFT_OF_TIME_LEFT = 0.15  # early on, the machine's noise has time to average out
-PROBE_SECONDS = 0.03
+PROBE_SECONDS = 0.02
 
 
 @dataclass
@@ -37,16 +38,34 @@ class Clock:
         self.started += time.perf_counter() - before
 
 
-def measure_flops(device: torch.device) -> float:
-    """Floating-point operations per second, in a matrix product shaped like those of a model that suits the device."""
+@dataclass(frozen=True)
+class Speed:
+    """Of a device, in each second."""
+
+    flops: float  # in matrix products
+    elements: float  # of float32 tensors, added
+
+
+def measure_speed(device: torch.device, precision: str, processes: int = 1) -> Speed:
+    """On tensors shaped like those of a model that suits the device."""
     tokens, width = (1024, 128) if device.type == "cpu" else (8192, 384)
-    inputs, weight = torch.ones(tokens, width, device=device), torch.ones(width, 4 * width, device=device)
+    inputs, weight = (
+        torch.ones(shape, device=device, dtype=DTYPES[precision]) for shape in ((tokens, width), (width, 4 * width))
+    )
+    first, second, total = torch.ones(3, tokens, 4 * width, device=device)
+    return Speed(
+        flops=processes * 8 * tokens * width**2 / _seconds(lambda: inputs @ weight),
+        elements=processes * total.numel() / _seconds(lambda: torch.add(first, second, out=total)),
+    )
+
+
+def _seconds(work: Callable[[], torch.Tensor]) -> float:
     timings: list[float] = []
     while len(timings) < 3 or sum(timings[1:]) < PROBE_SECONDS:  # the first call starts threads or a GPU context
         start = time.perf_counter()
-        (inputs @ weight)[0, 0].item()  # reading a value waits for a GPU to finish
+        work()[0, 0].item()  # reading a value waits for a GPU to finish
         timings.append(time.perf_counter() - start)
-    return 8 * tokens * width**2 / sorted(timings)[len(timings) // 4]
+    return sorted(timings)[len(timings) // 4]
 
 
 class Pacer:

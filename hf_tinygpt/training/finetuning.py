@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..loading import window_size
+from ..loading import vocabulary_size, window_size
 from .lora import token_tables
 from .options import TrainOptions
 from .sizing import (
-    MATMUL_EFFICIENCY,
     SMALLEST_BATCH,
     SMALLEST_CONTEXT,
-    STEP_OVERHEAD_SECONDS,
     STEPS_PER_PASS,
     TYPICAL_BYTES_PER_TOKEN,
     Compute,
     Plan,
+    Shape,
 )
 
 # Tuned on distilgpt2 and on a 0.7M Shakespeare model, with TinyStories and with instruction data.
@@ -34,13 +33,13 @@ def plan_finetuning(model: PreTrainedModel, options: TrainOptions, tokens: int, 
     step_tokens = min(STEP_TOKENS, max(tokens // STEPS_PER_PASS, SMALLEST_BATCH * SMALLEST_CONTEXT))
     context = options.context or int(min(window_size(model), LONGEST_WINDOW, step_tokens // 2, tokens))
     batch_size = options.batch_size or max(2, step_tokens // context)
-    parameters = model.num_parameters()
 
     max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MAX_PASSES * tokens / (batch_size * context)))
     steps = max_steps
     if compute:
-        seconds = STEP_OVERHEAD_SECONDS + 6 * parameters * batch_size * context / (MATMUL_EFFICIENCY * compute.flops)
-        steps = max(1, min(max_steps, int(compute.seconds / seconds)))
+        sizes = model.config.get_text_config()
+        shape = Shape(sizes.num_hidden_layers, sizes.hidden_size, context, batch_size)
+        steps = min(max_steps, compute.steps(shape, vocabulary_size(model)))
     return Plan(
         context=context,
         row_tokens=context,

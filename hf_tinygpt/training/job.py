@@ -17,14 +17,16 @@ from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..text.tokenizer import load_tokenizer, save_tokenizer
 from .base_model import BaseModel
-from .budget import Clock, measure_flops
+from .budget import Clock, measure_speed
 from .corpus import Corpus, make_tokenizer, prepare_corpus, scorable_bytes
 from .dialogues import Dialogues, prepare_dialogues
+from .embedding_start import start_embeddings
 from .finetuning import finetuning_bytes, plan_finetuning
 from .inputs import Inputs
 from .memory import check_memory
 from .model_config import build_config, matrix_parameters
 from .options import TrainOptions
+from .precision import choose_precision
 from .processes import Processes
 from .sizing import SAMPLE_TEMPERATURE, Compute, Plan, check_context, expected_bytes, make_plan
 
@@ -52,21 +54,23 @@ class Job:
 
 def new_job(inputs: Inputs, clock: Clock, processes: Processes, cache: Path) -> Job:
     options, text_bytes = inputs.options, inputs.split.training.size
-    flops = processes.count * measure_flops(processes.device) if clock.budget else None
+    precision = choose_precision(options.precision, processes.device, timed=bool(clock.budget))
+    speed = measure_speed(processes.device, precision, processes.count) if clock.budget else None
     base = _open_base(inputs, clock)
     if base:
         tokenizer = base.tokenizer
-        bytes_to_read = finetuning_bytes(base.model, options, text_bytes, Compute.left_on(clock, flops))
+        bytes_to_read = finetuning_bytes(base.model, options, text_bytes, Compute.left_on(clock, speed))
     else:
-        tokenizer, vocab_size = make_tokenizer(inputs.split, options, Compute.left_on(clock, flops))
+        tokenizer, vocab_size = make_tokenizer(inputs.split, options, Compute.left_on(clock, speed))
         options = dataclasses.replace(options, vocab_size=vocab_size)
-        bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), Compute.left_on(clock, flops))
+        bytes_to_read = expected_bytes(options, text_bytes, len(tokenizer), Compute.left_on(clock, speed))
     scorable = scorable_bytes(bytes_to_read, scorings=2 if base else 1) if clock.budget else None
     material = _encode(inputs, tokenizer, base, options, clock, scorable, cache)
 
     if isinstance(material, Corpus):
         check_context(options, material.tokens)
-    plan = _plan(material, base, options, Compute.left_on(clock, flops)).shared_by(processes.count)
+    plan = _plan(material, base, options, Compute.left_on(clock, speed)).shared_by(processes.count)
+    plan = dataclasses.replace(plan, precision=precision)
     options = dataclasses.replace(plan.pin(options), max_characters=material.max_characters)
     config = None if base else build_config(options, inputs.switches, tokenizer)
     beginning = {
@@ -185,6 +189,8 @@ def _assemble(
         assert config is not None
         check_memory(config, copies * matrix_parameters(config), copies * matrix_parameters(config), *batch, device)
         model = _new_model(config, material.tokenizer, options.seed)
+        if options.preset == "modern" and isinstance(material, Corpus) and not checkpoint:  # others start as published
+            start_embeddings(model.model.embed_tokens.weight, material.training.ids, config.initializer_range)
     return Job(
         model, material, plan, options, processes.count, base.new_rows if base else range(0), beginning, checkpoint
     )

@@ -1,6 +1,7 @@
 """The Trainer run."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,21 @@ from ..errors import InputError
 from .best import copy_into
 from .budget import Clock
 from .checkpoints import Checkpoints
+from .corpus import Corpus
 from .finetuning import finetuning_optimizer
 from .interruption import Interruption
 from .job import Job
 from .lora import DEFAULT_RANK, adapted
+from .loss import leaner_loss
+from .memory import keeping_freed_memory
 from .optimizer import MuonAdamW
+from .precision import DTYPES, autocast, repays_compiling, suitable_attention
 from .processes import Processes
 from .progress import Progress
 from .schedule import Schedule
 from .supervisor import Ending, Supervisor
+
+MAX_GRADIENT_NORM = 0.3  # the first steps' large gradients would otherwise hold AdamW back for a hundred more
 
 
 class OneDeviceArguments(TrainingArguments):
@@ -36,6 +43,13 @@ class OneDeviceArguments(TrainingArguments):
 
 class LeanTrainer(Trainer):
     after_step: Callable[[dict[str, float]], bool]
+    precision: str
+    prepare_forward: Callable[[Any], Any]
+
+    def compute_loss(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        # Trainer's own switches for these two would set Accelerate's state, for the rest of the process.
+        with autocast(self.precision, self.args.device):
+            return super().compute_loss(self.prepare_forward(model), *arguments, **keywords)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         # Trainer would count the parameters again at every step, for a figure that nothing here reads.
@@ -64,14 +78,6 @@ class StepCounter(TrainerCallback):
         (torch.default_generator.manual_seed if args.use_cpu else torch.manual_seed)(int(seed))
 
 
-def keep_freed_memory() -> None:
-    """Freeing one block just under 32 MiB makes glibc reuse blocks up to that size; elsewhere it does nothing.
-
-    Otherwise the logits go back to the system at every step, and page faults take a third of a step's time.
-    """
-    torch.empty(2**25 - 2**13, dtype=torch.uint8)
-
-
 def fit(
     job: Job,
     clock: Clock,
@@ -88,7 +94,7 @@ def fit(
         schedule = Schedule.parse(options.schedule) if options.schedule else Schedule.for_steps(plan.max_steps)
 
     with _in_training(job), contextlib.ExitStack() as open_files:
-        optimizer = finetuning_optimizer(model, plan) if options.base else MuonAdamW(model, plan.lr, plan.weight_decay)
+        optimizer = _make_optimizer(job)
         if resumed:
             copy_into(job.trained_parameters(), resumed.pop("weights"))
             optimizer.load_state_dict(resumed.pop("optimizer"))
@@ -107,9 +113,9 @@ def fit(
         trainer.add_callback(
             StepCounter(trainer, job, processes.rank, lambda: processes.from_first(lambda: supervisor.start()))
         )
-        keep_freed_memory()
         try:
-            trainer.train()
+            with keeping_freed_memory():
+                trainer.train()
         except torch.OutOfMemoryError as error:
             raise InputError(f"A step does not fit on {model.device}. Lower --batch-size or --context.") from error
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # a launcher may have asked for autocast
@@ -123,10 +129,20 @@ def _in_training(job: Job) -> Iterator[None]:
     model, options = job.model, job.options
     use_cache = getattr(model.config, "use_cache", True)
     torch.manual_seed(options.seed)
-    with adapted(model, options.lora_rank or DEFAULT_RANK, job.new_rows) if options.lora else contextlib.nullcontext():
+    with (
+        adapted(model, options.lora_rank or DEFAULT_RANK, job.new_rows) if options.lora else contextlib.nullcontext(),
+        suitable_attention(model, job.plan.precision),
+        leaner_loss(model),
+    ):
         yield
     model.config.use_cache = use_cache  # Trainer turned it off, and that would be saved
     model.eval()
+
+
+def _make_optimizer(job: Job) -> torch.optim.Optimizer:
+    if job.options.base:
+        return finetuning_optimizer(job.model, job.plan)
+    return MuonAdamW(job.model, job.plan.lr, job.plan.weight_decay, DTYPES[job.plan.precision])
 
 
 def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule) -> LeanTrainer:
@@ -135,6 +151,7 @@ def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule
         output_dir=str(Path(options.out, layout.PRIVATE)) if options.out else ".",  # only loggers write there
         max_steps=plan.max_steps,
         per_device_train_batch_size=plan.batch_size // job.processes,
+        max_grad_norm=1.0 if options.base else MAX_GRADIENT_NORM,
         train_sampling_strategy="sequential",  # the dataset shuffles itself
         seed=options.seed,
         use_cpu=job.model.device.type == "cpu",
@@ -155,6 +172,10 @@ def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule
         data_collator=job.material.collator(job.model),
         optimizers=(optimizer, LambdaLR(optimizer, lambda step: schedule(job.first_step + step))),
     )
+    trainer.precision = plan.precision
+    # Conversations come in every length, and each would be compiled anew.
+    compiles = isinstance(job.material, Corpus) and repays_compiling(job.model.device, options.seconds, plan.max_steps)
+    trainer.prepare_forward = functools.cache(torch.compile) if compiles else lambda model: model
     trainer.remove_callback(PrinterCallback)
     # It would collect the whole process's garbage, which takes as long as a dozen small steps, and free nothing.
     trainer.accelerator.free_memory = lambda: None

@@ -1,6 +1,9 @@
-"""Refuse a model or a batch that cannot fit in memory, before it is tried."""
+"""A run's memory: refuse what cannot fit before it is tried, and reuse what each step frees."""
 
 import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -11,6 +14,7 @@ from ..errors import InputError
 from ..terminal import format_size
 
 COPIES_OF_A_TRAINED_WEIGHT = 5  # its gradient, two for the optimizer, its average and its best
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def free_memory(device: torch.device) -> int:
@@ -45,3 +49,21 @@ def check_memory(
             f"model, {format_size(for_batch)} for a batch of {rows:,} x {context:,} tokens), and {format_size(free)} "
             f"is free on {device.type}. {fix}."
         )
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc would hand each step's activations back to the system, and page faults then take a third of the time."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    glibc = ctypes.CDLL(None)
+    glibc.mallopt(M_MMAP_MAX, 0)
+    glibc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # Once it has been set by hand, glibc stops adapting. These are the values that it adapts up to.
+        for setting, value in ((M_MMAP_MAX, 65_536), (M_MMAP_THRESHOLD, 2**25), (M_TRIM_THRESHOLD, 2**26)):
+            glibc.mallopt(setting, value)
+        glibc.malloc_trim(0)

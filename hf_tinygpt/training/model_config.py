@@ -12,6 +12,8 @@ from ..text.tokenizer import embedding_rows, start_token_id
 from .options import TrainOptions
 
 MAX_PARAMETERS = 1_000_000_000  # far above GPT-2's 124M; it catches a slip before memory runs out
+# `generate` then sees three quarters of the window at least. The tutorials' presets keep the tutorials' rule.
+STEPS_IN_WINDOW, SHORTEST_STEPPED_WINDOW = 4, 32
 FIELD_OF_OPTION = {
     "context": "max_position_embeddings",
     "layers": "num_hidden_layers",
@@ -34,6 +36,8 @@ def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any
 
     _check_agreement(options, fields)
     sizes = {option: fields.pop(field) for option, field in FIELD_OF_OPTION.items() if field in fields}
+    if "model_type" in fields and options.context not in (None, sizes.get("context")):
+        fields.pop("window_step", None)  # it was made for the saved model's window
     if options.tokenizer != "bpe":
         sizes.pop("vocab_size", None)
     switches = {name: value for name, value in fields.items() if name not in _NOT_SWITCHES}
@@ -68,8 +72,10 @@ def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTr
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,
     }
+    stepped = sized.preset == "modern" and (sized.context or 0) >= SHORTEST_STEPPED_WINDOW
+    window = {"window_step": (sized.context or 0) // STEPS_IN_WINDOW if stepped else 1}
     try:
-        config = TinyGPTConfig.from_preset(sized.preset, **switches | sizes | tokenizer_fields)
+        config = TinyGPTConfig.from_preset(sized.preset, **window | switches | sizes | tokenizer_fields)
     except Exception as error:  # the library's own checks of a config do not raise ValueError
         source = f" and --config {sized.config}" if sized.config else ""
         raise InputError(f"--width {sized.width}, --heads {sized.heads}{source} make no model: {error}") from error

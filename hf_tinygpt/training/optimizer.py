@@ -13,25 +13,36 @@ from transformers import PreTrainedModel
 from ..model.modeling_tinygpt import TinyGPTAttention
 from .schedule import Schedule
 
-# Tuned on Shakespeare, at widths 96 and 128.
+# Tuned on English, Russian and Chinese, at widths 96 and 128.
 DEFAULT_LR = 0.025
 DEFAULT_WEIGHT_DECAY = 0.1
-MOMENTUM = 0.9
-ADAMW_BETAS = (0.8, 0.95)
-ADAMW_RATE_RATIO = 6.0  # AdamW's rate is Muon's x this / width ** 0.5, since embeddings start that much smaller
-NEWTON_SCHULZ_STEPS = 3  # five were slower and no better
-NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # from Keller Jordan's Muon
+MOMENTUM = 0.8
+ADAMW_BETAS = (0.7, 0.99)
+ADAMW_RATE_RATIO = 5.0  # AdamW's rate is Muon's x this / width ** 0.5, since embeddings start that much smaller
+# Odd quintics, fitted by least squares to take singular values from 0.01 to 1 near to 1. They train as well as five
+# rounds of the usual one.
+NEWTON_SCHULZ_ROUNDS = ((4.69, -13.236, 9.543), (3.643, -7.38, 4.097), (3.493, -5.616, 3.112))
+TINY = 1e-12
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Push the singular values of a batch of wide matrices towards 1."""
-    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
-    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = matrices @ matrices.mT
+    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=TINY)
+    gram = matrices @ matrices.mT
+    # A closer bound on the largest of them, with a margin for rounding: the quintics grow fast beyond 1.
+    bound = 1.02 * torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=TINY)
+    matrices, gram = matrices * bound.rsqrt(), gram / bound
+    for index, (linear, cubic, quintic) in enumerate(NEWTON_SCHULZ_ROUNDS):
+        gram = matrices @ matrices.mT if index else gram
         polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
     return matrices
+
+
+def even_out_columns(matrices: Tensor) -> Tensor:
+    """In an MLP's matrices a column is a neuron, and orthogonal rows still leave some neurons nearly still."""
+    energies = matrices.square().sum(dim=1, keepdim=True)
+    return matrices * (energies.mean(dim=2, keepdim=True) / energies.clamp(min=TINY)).sqrt()
 
 
 def _row_blocks(model: PreTrainedModel) -> dict[Tensor, list[int]]:
@@ -49,11 +60,15 @@ def _row_blocks(model: PreTrainedModel) -> dict[Tensor, list[int]]:
 class MuonAdamW(torch.optim.Optimizer):
     """The optimizer of `train`. `lr` is Muon's rate, far above AdamW's usual ones; AdamW's is derived from it.
 
-    It works in float32 and batches matrices of one shape, where `torch.optim.Muon` casts each to bfloat16.
+    It batches matrices of one shape, and orthogonalizes them in `dtype`; bfloat16 is faster where the hardware has it.
     """
 
     def __init__(
-        self, model: PreTrainedModel, lr: float = DEFAULT_LR, weight_decay: float = DEFAULT_WEIGHT_DECAY
+        self,
+        model: PreTrainedModel,
+        lr: float = DEFAULT_LR,
+        weight_decay: float = DEFAULT_WEIGHT_DECAY,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         blocks = _row_blocks(model)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -67,6 +82,10 @@ class MuonAdamW(torch.optim.Optimizer):
             {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0, **adamw_group},
         ]
         super().__init__([group for group in groups if group["params"]], {"lr": lr, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"dtype": self.dtype}
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = None if closure is None else closure()
@@ -87,7 +106,7 @@ class MuonAdamW(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(parameter)
             state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
-            nesterov = parameter.grad.lerp(state["momentum"], MOMENTUM).float()
+            nesterov = parameter.grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
             for weight, direction in zip(parameter.split(heights), nesterov.split(heights), strict=True):
                 rows, columns = weight.shape
@@ -96,7 +115,7 @@ class MuonAdamW(torch.optim.Optimizer):
                 batches[weight.shape, weight.device].append((weight, direction, max(1, rows / columns) ** 0.5))
 
         for batch in batches.values():
-            updates = orthogonalize(torch.stack([direction for _, direction, _ in batch]))
+            updates = even_out_columns(orthogonalize(torch.stack([direction for _, direction, _ in batch]))).float()
             for (weight, _, scale), update in zip(batch, updates, strict=True):
                 weight.add_(update, alpha=-group["lr"] * scale)
 

@@ -14,6 +14,7 @@ from ..text.sources import ReadOptions
 from ..text.tokenizer import MIN_BPE_VOCABULARY
 from .lora import DEFAULT_RANK
 from .optimizer import DEFAULT_LR
+from .precision import DTYPES
 from .schedule import Schedule
 
 DEFAULT_SECONDS = 120.0
@@ -37,6 +38,12 @@ def _preset(value: Any) -> str:
     if value not in list(PRESETS):
         raise ValueError(f"one of {', '.join(PRESETS)}")
     return str(value)
+
+
+def _precision(value: Any) -> str:
+    if (name := str(value).lower()) not in DTYPES:
+        raise ValueError(f"one of {', '.join(DTYPES)}")
+    return name
 
 
 def _license(value: Any) -> str:
@@ -76,6 +83,9 @@ class TrainOptions(ReadOptions):
     seed: int = count(_RUN, 0, SEED_LIMIT - 1, "Seed for the weights and the order of the text.", default=0)
     device: str | None = option(_RUN, str, str, DEVICE_HELP, metavar="D")
     threads: int | None = count(_RUN, 1, 1024, "CPU threads. Default: the free cores; with --steps, all of them.")
+    precision: str | None = option(
+        _RUN, str, _precision, "Of a step's products: f32 or bf16. Default: the faster.", metavar="NAME"
+    )
     max_characters: int | None = count(_RUN, 1000, 10**12, "Train on about this much of the text, spread evenly.")
     demo: bool = option(_RUN, bool, bool, "Train on Python's language reference, for 30s by default.", False)
     overwrite: bool = option(_RUN, bool, bool, "Replace an earlier run in --out.", False)

@@ -191,5 +191,5 @@ def _describe(job: Job, device: torch.device) -> str:
         f"Text:      {job.material.describe()}\n"
         f"Tokenizer: {tokenizer}, vocabulary {vocabulary_size(model):,}; {job.material.tokens:,} tokens\n"
         f"Model:     {about}, context {options.context}\n"
-        f"Run:       {budget} on {where}{threads}, batch size {options.batch_size}"
+        f"Run:       {budget} on {where}{threads}, {job.plan.precision}, batch size {options.batch_size}"
     )

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from ..errors import InputError
 from ..text.store import Text
 from ..text.tokenizer import MIN_BPE_VOCABULARY
-from .budget import Clock
+from .budget import Clock, Speed
 from .optimizer import DEFAULT_LR
 from .options import TrainOptions
 
@@ -23,8 +23,8 @@ class Shape(NamedTuple):
     width: int
     context: int
     batch_size: int
-    min_steps: int  # with fewer steps, the shape before it learns more in the same time
-    min_tokens: int  # with less text, the shape before it generalises as well
+    min_steps: int = 0  # with fewer steps, the shape before it learns more in the same time
+    min_tokens: int = 0  # with less text, the shape before it generalises as well
 
 
 SHAPES = (
@@ -45,8 +45,7 @@ STEPS_PER_PASS = 40  # a short text gets smaller steps, to have at least this ma
 SMALLEST_CONTEXT, SMALLEST_BATCH = 32, 8
 MAX_SHRINK_PER_STEP = 0.1
 
-MATMUL_EFFICIENCY = 0.6  # a step's speed, as a share of a bare matrix product's
-STEP_OVERHEAD_SECONDS, LAYER_OVERHEAD_SECONDS = 0.003, 0.001
+STEP_COSTS = (0.001, 1.3, 280.0, 12.0)  # seconds for each of `step_terms`
 
 # For a first estimate, before there is a tokenizer.
 TYPICAL_BYTES_PER_TOKEN, TYPICAL_VOCABULARY = 2.7, 1536
@@ -66,6 +65,7 @@ class Plan:
     weight_decay: float
     expected_steps: int
     max_steps: int
+    precision: str = "f32"
 
     @property
     def step_tokens(self) -> int:
@@ -84,29 +84,44 @@ class Compute:
     """What a timed run has to spend."""
 
     seconds: float
-    flops: float  # of a bare matrix product on its device
+    speed: Speed
 
     @classmethod
-    def left_on(cls, clock: Clock, flops: float | None) -> Self | None:
+    def left_on(cls, clock: Clock, speed: Speed | None) -> Self | None:
         """What is left now; None for a run by steps, which measures no speed."""
-        return None if flops is None else cls(clock.left(), flops)
+        return None if speed is None else cls(clock.left(), speed)
 
     def steps(self, shape: Shape, vocab_size: int) -> int:
-        per_layer = 12 * shape.width + 2 * shape.context  # the matrices, then attention
-        flops = 6 * shape.batch_size * shape.context * shape.width * (shape.layers * per_layer + vocab_size)
-        overhead = STEP_OVERHEAD_SECONDS + shape.layers * LAYER_OVERHEAD_SECONDS
-        return max(1, int(self.seconds / (overhead + flops / (MATMUL_EFFICIENCY * self.flops))))
+        terms = step_terms(shape, vocab_size, self.speed)
+        return max(1, int(self.seconds / sum(cost * term for cost, term in zip(STEP_COSTS, terms, strict=True))))
+
+
+def step_terms(shape: Shape, vocab_size: int, speed: Speed) -> tuple[float, ...]:
+    """What a step's time is made of: Python, matrix products, and passes over activations and logits."""
+    tokens = shape.batch_size * shape.context
+    products = 6 * tokens * shape.width * (shape.layers * (12 * shape.width + 2 * shape.context) + vocab_size)
+    activations, logits = tokens * shape.layers * shape.width, tokens * vocab_size
+    return 1 + shape.layers, products / speed.flops, activations / speed.elements, logits / speed.elements
 
 
 def make_plan(options: TrainOptions, tokens: int, vocab_size: int, compute: Compute | None) -> Plan:
     """The largest shape that both the budget and the text can fill. A run by steps does not depend on the machine."""
-    candidates = [_adapt(shape, options, tokens) for shape in SHAPES]
-    steps_of = {shape: compute.steps(shape, vocab_size) if compute else options.steps or 1 for shape in candidates}
-    shape = [shape for shape in candidates if steps_of[shape] >= shape.min_steps and tokens >= shape.min_tokens][-1]
+    for shape in reversed(SHAPES):
+        adapted = _adapt(shape, options, tokens)
+        if tokens >= shape.min_tokens and _affordable_steps(adapted, options, vocab_size, compute) >= shape.min_steps:
+            break
+    return plan_for(shape, options, tokens, vocab_size, compute)
 
+
+def _affordable_steps(shape: Shape, options: TrainOptions, vocab_size: int, compute: Compute | None) -> int:
+    return compute.steps(shape, vocab_size) if compute else options.steps or 1
+
+
+def plan_for(shape: Shape, options: TrainOptions, tokens: int, vocab_size: int, compute: Compute | None) -> Plan:
+    shape = _adapt(shape, options, tokens)
     steps_per_pass = tokens / (shape.batch_size * shape.context)
     max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MAX_PASSES * steps_per_pass))
-    steps = min(steps_of[shape], max_steps)
+    steps = min(_affordable_steps(shape, options, vocab_size, compute), max_steps)
     lr = options.lr or DEFAULT_LR
     decay = _shrink_per_step(steps, steps_per_pass) / lr
     return Plan(

@@ -14,9 +14,12 @@ every_preset = pytest.mark.parametrize("preset", PRESETS)
 
 @torch.no_grad()
 def cropping_loop(model, ids, new_tokens, sample=False):
-    """The tutorials' rule, with nothing from the library."""
+    """With nothing from the library. At a step of 1, it is the tutorials' rule."""
+    start = 0
     for _ in range(new_tokens):
-        logits = model(ids[:, -model.config.max_position_embeddings :], use_cache=False).logits[:, -1]
+        while ids.shape[1] - start > model.config.max_position_embeddings:
+            start += model.config.window_step
+        logits = model(ids[:, start:], use_cache=False).logits[:, -1]
         token = torch.multinomial(logits.softmax(-1), 1) if sample else logits.argmax(-1, keepdim=True)
         ids = torch.cat([ids, token], dim=1)
     return ids

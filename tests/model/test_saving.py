@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer
 import hf_tinygpt
 from support import PRESETS, ROOT, random_ids, run_python, tiny_model
 
-CODE = {"configuration_tinygpt.py", "generation_tinygpt.py", "hub_tinygpt.py", "modeling_tinygpt.py"}
+CODE = {file.name for file in (ROOT / "hf_tinygpt" / "model").glob("*_tinygpt.py")}
 WITHOUT_THE_PACKAGE = "import sys; sys.modules['hf_tinygpt'] = None; remote = True"
 WITH_THE_PACKAGE = "import hf_tinygpt; remote = False"
 RELOAD = """

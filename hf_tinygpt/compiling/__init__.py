@@ -1,0 +1,1 @@
+"""Generation through PyTorch's compiler."""

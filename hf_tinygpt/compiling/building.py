@@ -1,0 +1,114 @@
+"""Trace one decoding step from the model's own modules, rewrite the graph for a single token, and compile it.
+
+Shapes are as in modeling_tinygpt.py.
+"""
+
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._inductor import aoti_compile_and_package, cpp_builder, inductor_prims
+from torch._inductor.codegen import common
+from torch._inductor.codegen.cpp_wrapper_cpu_array_ref import CppWrapperCpuArrayRef
+
+from ..model.window_tinygpt import next_logits
+
+aten = torch.ops.aten
+
+
+class _Decoding(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *arguments: Any) -> Tensor:
+        return next_logits(self.model, *arguments)
+
+
+class _WithWeightsAsInputs(nn.Module):
+    def __init__(self, model: nn.Module, weight_names: list[str]) -> None:
+        super().__init__()
+        self.names = [f"model.{name}" for name in weight_names]
+        self.call = functools.partial(torch.func.functional_call, _Decoding(model))  # so it is not a submodule
+
+    def forward(self, ruler: Tensor, tokens: Tensor, positions: Tensor, rest: list[Tensor]) -> Tensor:
+        stores, weights = rest[: -len(self.names)], rest[-len(self.names) :]
+        return self.call(dict(zip(self.names, weights, strict=True)), (stores, tokens, positions, ruler.shape[0], False))
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """Otherwise the compiler would work the tensor out again for each row that it is multiplied with."""
+    return inductor_prims.force_stride_order(tensor, torch.empty(tensor.shape, device="meta").stride())
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For one token, a library's product costs more to call than to compute, and nothing can be fused with it."""
+    outputs = (_stored(inputs).unsqueeze(-2) * weight).sum(-1)
+    return outputs if bias is None else outputs + bias
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *unused: Any, scale: float, **also_unused: Any) -> Tensor:
+    groups = _stored(query * scale).unflatten(1, (key.shape[1], -1))  # (1, G, H / G, 1, D)
+    scores = (groups * key.unsqueeze(2)).sum(-1, keepdim=True)  # (1, G, H / G, S, 1)
+    weights = (scores - scores.amax(-2, keepdim=True)).exp()
+    return ((weights * value.unsqueeze(2)).sum(-2, keepdim=True) / weights.sum(-2, keepdim=True)).flatten(1, 2)
+
+
+def _layer_norm(
+    inputs: Tensor, shape: Any, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, *unused: Any
+) -> Tensor:
+    """Two plain sums, in place of the compiler's running variance."""
+    centred = inputs - inputs.mean(-1, keepdim=True)
+    outputs = centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+    return outputs if bias is None else outputs + bias
+
+
+def _write_slot(store: Tensor, dimension: int, slots: Tensor, new: Tensor) -> Tensor:
+    """The compiler does this in place, where it would copy the whole cache for a scatter."""
+    return aten.index_put(store, [None] * dimension + [slots[0, 0, :, 0]], new)
+
+
+REWRITES: dict[Any, Any] = {
+    aten.linear.default: _linear,
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.layer_norm.default: _layer_norm,
+    aten.scatter.src: _write_slot,
+}
+
+
+def check_compiler() -> None:
+    try:
+        cpp_builder.get_cpp_compiler()
+    except RuntimeError as error:
+        raise RuntimeError("no C++ compiler was found. Install g++ or clang++, or name one in CXX.") from error
+
+
+def build(model: Any, weight_names: list[str], inputs: list[Tensor], threads: int, file: Path) -> None:
+    """The program takes a tensor whose size is the length, then `inputs`: tokens, positions, cache and weights."""
+    window = model.config.max_position_embeddings
+    settings = {
+        "cpp.threads": threads,
+        "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add, as matrix libraries use
+        "aot_inductor.allow_stack_allocation": True,  # allocating the temporaries took a fifth of a small step
+    }
+    # Whichever compilation comes first in a process would settle that last setting for all the others.
+    common.init_backend_registration()
+    with (
+        mock.patch.object(common.device_codegens["cpu"], "cpp_wrapper_codegen", CppWrapperCpuArrayRef),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),  # PyTorch's, about its own code
+    ):
+        tokens, positions, *rest = (torch.empty_like(each) for each in inputs)
+        traced = torch.export.export(
+            _WithWeightsAsInputs(model, weight_names),
+            (torch.zeros(window), tokens, positions, rest),
+            dynamic_shapes=({0: torch.export.Dim("length", min=2, max=window)}, None, None, [None] * len(rest)),
+            strict=False,
+        )
+        aoti_compile_and_package(traced.run_decompositions(REWRITES), package_path=str(file), inductor_configs=settings)

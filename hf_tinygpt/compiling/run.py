@@ -1,0 +1,54 @@
+"""`hf_tinygpt.compile_model`."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from ..errors import InputError
+from ..loading import inference
+from ..model.modeling_tinygpt import TinyGPTForCausalLM
+from ..model.replay_tinygpt import can_replay
+from ..model.window_tinygpt import Step
+from ..terminal import say
+from .graphed import GraphedStep
+from .native import SHORTEST_WINDOW, NativeStep
+
+Model = TypeVar("Model")
+
+
+def compile_model(model: Model) -> Model:
+    """Make this model's `generate`, and so its pipelines, use compiled code. Returns the same model.
+
+    Where that cannot be done, as without a C++ compiler, it says why, and the model generates as before.
+    """
+    if not isinstance(model, TinyGPTForCausalLM):
+        raise InputError(
+            f"Only a TinyGPTForCausalLM can be compiled, and this is a {type(model).__name__}. Leave out --compile, or "
+            "convert it: `tinygpt import` takes GPT-2, and `merge_and_unload()` a model with adapters."
+        )
+    with inference(model), torch.inference_mode():
+        if model.device.type not in ("cpu", "cuda"):
+            _decline(model, f"PyTorch compiles for cpu and cuda, and the model is on {model.device.type}.")
+        elif not can_replay(model):
+            _decline(model, "the model must be in float32 with sdpa attention, and have no hooks or adapters.")
+        else:
+            model.compiled_step = compiled_step
+            compiled_step(model, 1)  # now, so that the first call is as quick as the rest
+    return model
+
+
+def compiled_step(model: Any, rows: int) -> Step | None:
+    """None for a batch on the CPU, where the matrix products are large enough as they are."""
+    try:
+        if model.device.type == "cuda":
+            return GraphedStep(model, rows)
+        if model.device.type == "cpu" and rows == 1 and model.config.max_position_embeddings >= SHORTEST_WINDOW:
+            return NativeStep(model)
+    except Exception as error:  # the compiler's errors have no common class
+        _decline(model, (str(error).strip() or type(error).__name__).splitlines()[0])
+    return None
+
+
+def _decline(model: Any, reason: str) -> None:
+    model.compiled_step = None
+    say(f"Warning: generating without compiled code: {reason}")

@@ -1,0 +1,123 @@
+"""A leaner loop for greedy and sampled decoding. It picks the tokens that the library's loop picks."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+    SuppressTokensLogitsProcessor,
+)
+from transformers.generation.streamers import BaseStreamer
+
+from .window_tinygpt import Windows
+
+
+class Stops:
+    """Which rows have ended. The two usual criteria are answered here, without their tensor operations."""
+
+    def __init__(self, criteria: StoppingCriteriaList, settings: GenerationConfig, rows: int) -> None:
+        self.max_length = min(each.max_length for each in criteria if type(each) is MaxLengthCriteria)
+        self.end_tokens = {
+            token for each in criteria if type(each) is EosTokenCriteria for token in each.eos_token_id.tolist()
+        }
+        self.others = [each for each in criteria if type(each) not in (MaxLengthCriteria, EosTokenCriteria)]
+        self.ended = [False] * rows
+
+        # As in the library, a row that has ended is padded only if there is an end token, and otherwise goes on.
+        padding = settings.eos_token_id if settings.pad_token_id is None else settings.pad_token_id
+        pads = padding is not None and any(hasattr(each, "eos_token_id") for each in criteria)
+        self.padding = int(torch.as_tensor(padding).flatten()[0]) if pads else None
+        self.padded_rows: Tensor | None = None
+
+    def pad(self, tokens: Tensor) -> Tensor:
+        if self.padded_rows is None or self.padding is None:
+            return tokens
+        return tokens.masked_fill(self.padded_rows, self.padding)
+
+    def all_ended(self, input_ids: Tensor, tokens: Tensor) -> bool:
+        ended = self.ended
+        if self.end_tokens:
+            ended = [was or token in self.end_tokens for was, [token] in zip(ended, tokens.tolist(), strict=True)]
+        for criterion in self.others:
+            verdicts = torch.as_tensor(criterion(input_ids, None)).expand(len(ended)).tolist()
+            ended = [was or bool(now) for was, now in zip(ended, verdicts, strict=True)]
+        if ended != self.ended:
+            self.ended, self.padded_rows = ended, torch.tensor(ended, device=tokens.device)[:, None]
+        return input_ids.shape[1] >= self.max_length or all(ended)
+
+
+def _leaner(processor: Any, vocab_size: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Every trained model suppresses its padding, and the library's way searches the vocabulary for each token."""
+    if type(processor) is not SuppressTokensLogitsProcessor:
+        return processor
+    tokens = processor.suppress_tokens.long()
+    tokens = tokens[(tokens >= 0) & (tokens < vocab_size)]
+    return lambda input_ids, scores: scores.index_fill(1, tokens.to(scores.device), -math.inf)
+
+
+def draw(scores: Tensor) -> Tensor:
+    """A token for each row, as `torch.multinomial` draws it, with the same random numbers."""
+    chances = scores.softmax(-1)
+    if chances.is_cpu and chances.dtype == torch.float32 and _race_is_multinomial():
+        best, tokens = _race(chances)
+        if best.sum().item() < 0:  # not NaN, for which PyTorch has the error
+            return tokens
+    return torch.multinomial(chances, 1)
+
+
+def _race(chances: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+    """PyTorch divides each chance by an exponential variate, but takes their logarithms one at a time."""
+    uniform = torch.rand(chances.shape, dtype=torch.float64, device=chances.device, generator=generator)
+    return (chances / uniform.neg_().log1p_().float()).min(-1, keepdim=True)
+
+
+@functools.cache
+def _race_is_multinomial() -> bool:
+    chances = torch.arange(1, 51, dtype=torch.float32, device="cpu").repeat(20, 1)
+    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    same_tokens = torch.equal(_race(chances, ours)[1], torch.multinomial(chances, 1, generator=theirs))
+    return same_tokens and torch.equal(ours.get_state(), theirs.get_state())
+
+
+def decode_directly(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
+    streamer: BaseStreamer | None = None,
+    **model_kwargs: Any,
+) -> Tensor:
+    """For `custom_generate`."""
+    stops, samples = Stops(stopping_criteria, generation_config, len(input_ids)), generation_config.do_sample
+    processors = [_leaner(each, model.config.vocab_size) for each in logits_processor]
+    # Only around the model: what users' code is given must be ordinary tensors, which it can change and keep.
+    inference = torch.inference_mode()
+    with inference:
+        final_length = max(stops.max_length, input_ids.shape[1])
+        windows = Windows(model, input_ids, model_kwargs.get("attention_mask"), final_length)
+        logits = windows.first_logits()
+    while True:
+        scores = logits.to(torch.float32, copy=True) if processors else logits.float()
+        for processor in processors:
+            scores = processor(input_ids, scores)
+        tokens = stops.pad(draw(scores) if samples else scores.argmax(-1, keepdim=True))
+        input_ids = torch.cat((input_ids, tokens), dim=1)
+        finished = stops.all_ended(input_ids, tokens)
+        if streamer is not None:
+            streamer.put(tokens[:, 0].cpu())
+        if finished:
+            break
+        with inference:
+            logits = windows.next_logits(input_ids, tokens)
+    if streamer is not None:
+        streamer.end()
+    return input_ids

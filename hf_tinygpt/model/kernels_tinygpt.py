@@ -1,0 +1,87 @@
+"""Linear layers for inference, by the fastest of PyTorch's routes.
+
+On an AMD processor, MKL multiplies a few rows on one core only, and many rows at half of oneDNN's speed. Everywhere
+else the plain route is taken.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+Call = Callable[[], Any]
+
+# Measured on an EPYC. Below these, the plain route is as fast.
+SPLIT_WEIGHTS = 140_000
+FEW_ROWS, ONEDNN_PRODUCTS = 8, 2**22
+
+
+@functools.cache
+def _has_mkl_on_amd() -> bool:
+    facts = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of PyTorch do not tell
+    return "AMD" in facts.get("cpu_name", "") and torch.backends.mkl.is_available()
+
+
+def _is_slow_in_mkl(weight: Tensor) -> bool:
+    plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.is_cpu and weight.dtype == torch.float32
+    return plain and weight.is_contiguous() and _has_mkl_on_amd()
+
+
+def _suits_onednn(rows: int, weight: Tensor) -> bool:
+    large = rows > FEW_ROWS and rows * weight.numel() >= ONEDNN_PRODUCTS
+    return large and _is_slow_in_mkl(weight) and torch.backends.mkldnn.is_available()
+
+
+def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+
+
+def linear_into(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Call]:
+    """Calls that write the layer's output into `result`, from whatever `inputs` then holds. Both are contiguous."""
+    outputs, width = weight.shape
+    inputs, result = inputs.view(-1, width), result.view(-1, outputs)
+    rows, threads = len(inputs), torch.get_num_threads()
+    if _suits_onednn(rows, weight):
+        return [lambda: result.copy_(_by_onednn(inputs, weight, bias))]
+    if _is_slow_in_mkl(weight) and weight.numel() >= SPLIT_WEIGHTS and (rows == 1 or threads > 1):
+        return _by_blocks_of_weight(result, inputs, weight, bias, count=max(2, threads))
+    columns, multiply, multiply_add = weight.t(), torch.mm, torch.addmm
+    if _is_slow_in_mkl(weight) and rows > FEW_ROWS and rows % threads == 0:  # each thread takes some of the rows
+        inputs, result = inputs.unflatten(0, (threads, -1)), result.unflatten(0, (threads, -1))
+        columns, multiply, multiply_add = columns.expand(threads, -1, -1), torch.bmm, torch.baddbmm  # type: ignore[assignment]
+    if bias is None:
+        return [functools.partial(multiply, inputs, columns, out=result)]
+    return [functools.partial(multiply_add, bias, inputs, columns, out=result)]
+
+
+def _by_blocks_of_weight(result: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None, count: int) -> list[Call]:
+    """A batch of products, which the threads share."""
+    (rows, outputs), columns = result.shape, inputs.t()
+    whole = outputs - outputs % count
+    product = result.t() if rows == 1 else result.new_empty(outputs, rows)
+    blocks, block_products = (each[:whole].unflatten(0, (count, whole // count)) for each in (weight, product))
+    calls: list[Call] = [functools.partial(torch.bmm, blocks, columns.expand(count, -1, -1), out=block_products)]
+    if whole < outputs:
+        calls.append(functools.partial(torch.mm, weight[whole:], columns, out=product[whole:]))
+    if bias is not None:
+        calls.append(functools.partial(torch.add, product.t(), bias, out=result))
+    elif rows > 1:
+        calls.append(functools.partial(result.copy_, product.t()))
+    return calls
+
+
+class _OneDNNLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and not kwargs and _suits_onednn(args[0].shape[:-1].numel(), args[1]):
+            return _by_onednn(*args)
+        return func(*args, **kwargs or {})
+
+
+def fast_linear_layers(rows: int, largest_weight: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For a pass over that many tokens, without gradients or autocast."""
+    return _OneDNNLinear() if _suits_onednn(rows, largest_weight) else contextlib.nullcontext()

@@ -1,0 +1,143 @@
+"""Which of a row's tokens the model sees while it generates, and the cache that follows them.
+
+Shapes are as in modeling_tinygpt.py.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .configuration_tinygpt import TinyGPTConfig
+from .kernels_tinygpt import fast_linear_layers
+from .replay_tinygpt import Recording
+
+
+def tokens_in_view(count: int, config: TinyGPTConfig) -> int:
+    """How many of a row's `count` tokens predict the next. A full window drops its oldest `window_step` at once."""
+    window = config.max_position_embeddings
+    return count if count <= window else window - (window - count) % config.window_step
+
+
+def pad_left(input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Move each row's padding to its left, keeping its tokens in order."""
+    columns = attention_mask.long().argsort(dim=1, stable=True)
+    return input_ids.gather(1, columns), attention_mask.gather(1, columns)
+
+
+class FillingCache:
+    """Starts some rows anew. Their tokens attend only to each other."""
+
+    def __init__(self, stores: list[Tensor], rows: list[int] | slice) -> None:
+        self.stores, self.rows = stores, rows
+
+    def update(self, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.stores[2 * layer][self.rows, :, : key.shape[2]] = key
+        self.stores[2 * layer + 1][self.rows, :, : key.shape[2]] = value
+        return key, value
+
+
+class GrowingCache:
+    """Adds one token to every row."""
+
+    def __init__(self, stores: list[Tensor], positions: Tensor, length: int) -> None:
+        rows, heads, _, size = stores[0].shape
+        self.stores, self.length = stores, length
+        self.slots = positions.view(rows, 1, 1, 1).expand(rows, heads, 1, size)
+
+    def update(self, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.stores[2 * layer], self.stores[2 * layer + 1]
+        return (
+            keys.scatter_(2, self.slots, key).narrow(2, 0, self.length),
+            values.scatter_(2, self.slots, value).narrow(2, 0, self.length),
+        )
+
+
+def next_logits(
+    model: Any, stores: list[Tensor], tokens: Tensor, positions: Tensor, length: int, ragged: bool
+) -> Tensor:
+    """(B, V) from one new token in each row. They attend to `length` slots, or if `ragged`, up to their positions."""
+    mask = None
+    if ragged:
+        unused = torch.arange(length, device=tokens.device) > positions
+        mask = torch.where(unused, -math.inf, 0.0).to(stores[0].dtype)[:, None, None]  # (B, 1, 1, S)
+    cache = GrowingCache(stores, positions, length)
+    return model.lm_head(model.model.decode(model.model.embed_tokens(tokens), positions, mask, cache).squeeze(1))
+
+
+class Step:
+    """`next_logits` on tensors that stay in place. The first call is recorded, and the others replay it."""
+
+    def __init__(self, model: Any, rows: int, slots: int, ragged: bool) -> None:
+        self.model, self.slots, self.ragged = model, slots, ragged
+        config, like = model.config, model.lm_head.weight
+        # Each layer's keys, then its values. A token's slot is its position.
+        shape = (rows, config.num_key_value_heads, slots, config.head_dim)
+        self.stores = [like.new_zeros(shape) for _ in range(2 * config.num_hidden_layers)]
+        self.tokens, self.positions = (like.new_zeros(rows, 1, dtype=torch.long) for _ in range(2))
+        self.recording: Recording | None = None
+
+    def logits(self, length: int) -> Tensor:
+        """No row has more than `length` tokens. The next call may overwrite the result."""
+        if self.recording is None:
+            with Recording(length) as self.recording:
+                self.result = next_logits(self.model, self.stores, self.tokens, self.positions, self.slots, self.ragged)
+        else:
+            self.recording.replay(length)
+        return self.result
+
+
+class Windows:
+    """The rows of one `generate` call. Each moves its window when it is full, whatever the others do."""
+
+    def __init__(self, model: Any, prompts: Tensor, mask: Tensor | None, final_length: int) -> None:
+        self.model, self.config = model, model.config
+        self.window = self.config.max_position_embeddings
+        self.prompts = prompts if mask is None else pad_left(prompts, mask)[0]
+        rows = len(prompts)
+        self.padding: list[int] = [0] * rows if mask is None else (mask == 0).sum(dim=1).tolist()
+
+        slots, ragged = min(self.window, final_length - min(self.padding)), len(set(self.padding)) > 1
+        compiled = model.compiled_step and model.compiled_step(model, rows)
+        self.step: Step = compiled or Step(model, rows, slots, ragged)
+        self.positions = self.step.positions  # of each row's newest token
+        self.one = torch.ones_like(self.positions)  # adds in half the time of a number
+        self.longest = 0
+
+    def first_logits(self) -> Tensor:
+        return self._fill(self.prompts, list(range(len(self.prompts))))
+
+    def next_logits(self, input_ids: Tensor, tokens: Tensor) -> Tensor:
+        """`tokens` is the last column of `input_ids`, which is all that is new since the last call."""
+        self.step.tokens.copy_(tokens)
+        self.positions.add_(self.one)
+        if self.longest < self.window:
+            self.longest += 1
+            return self.step.logits(self.longest)
+
+        full = [row for row, [position] in enumerate(self.positions.tolist()) if position == self.window]
+        history = torch.cat((self.prompts, input_ids[:, self.prompts.shape[1] :]), dim=1)
+        if len(full) == len(tokens):
+            return self._fill(history, full)
+        self.positions.clamp_(max=self.window - 1)
+        logits = self.step.logits(self.window)
+        logits[full] = self._fill(history, full)
+        return logits
+
+    def _fill(self, history: Tensor, rows: list[int]) -> Tensor:
+        """Read what is in view of those rows. Padding goes on the right, where no token before it can see it."""
+        columns, device = history.shape[1], history.device
+        counts = [tokens_in_view(columns - self.padding[row], self.config) for row in rows]
+        chosen = slice(None) if len(rows) == len(history) else rows
+        last = torch.tensor(counts, device=device)[:, None] - 1  # (rows, 1)
+        positions = torch.arange(max(counts), device=device)[None]
+        tokens = history[chosen].gather(1, (positions - last).clamp(max=0) + columns - 1)
+
+        self.positions[chosen] = last
+        self.longest = int(self.positions.max()) + 1
+
+        decoder, cache = self.model.model, FillingCache(self.step.stores, chosen)
+        with fast_linear_layers(tokens.numel(), decoder.layers[0].mlp.up_proj.weight):
+            states = decoder.decode(decoder.embed_tokens(tokens), positions, None, cache)
+            return self.model.lm_head(states.take_along_dim(last[..., None], dim=1).squeeze(1))

@@ -1,0 +1,44 @@
+"""The library's next-token loss, in two passes over the logits instead of six. They were a third of a CPU's step."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..evaluation.replies import IGNORED
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Summed. The gradient is the probabilities less one at each target, so they are all that is kept."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        chances, counted, columns = logits.softmax(-1), (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+        of_targets = chances.gather(1, columns).float()
+        context.save_for_backward(chances.scatter_(1, columns, (of_targets - 1).to(chances.dtype)), counted)
+        return -(of_targets.clamp(min=torch.finfo(torch.float32).tiny).log() * counted).sum()
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        gradient, counted = context.saved_tensors
+        return gradient.mul_((upstream * counted).to(gradient.dtype)), None
+
+
+def next_token_loss(
+    logits: Tensor, *unused: Any, shift_labels: Tensor, num_items_in_batch: Any = None, **also_unused: Any
+) -> Tensor:
+    count = (shift_labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+    return _CrossEntropy.apply(logits.flatten(0, -2), shift_labels.flatten()) / count
+
+
+@contextlib.contextmanager
+def leaner_loss(model: PreTrainedModel) -> Iterator[None]:
+    if model.device.type == "cpu":
+        model.loss_function = next_token_loss
+    try:
+        yield
+    finally:
+        vars(model).pop("_loss_function", None)  # the property has no deleter
