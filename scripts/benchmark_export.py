@@ -21,15 +21,20 @@ SIZES = {"124M": (50257, 1024, 768, 12, 12), "tiny": (300, 16, 32, 2, 1)}
 SIZE_FIELDS = ("vocab_size", "max_position_embeddings", "hidden_size", "num_attention_heads", "num_hidden_layers")
 
 
-def save_model(folder: Path, preset: str, size: str) -> int:
-    """Random weights, and a BPE of byte pairs that fills the vocabulary. Returns the weights' bytes."""
-    config = TinyGPTConfig.from_preset(preset, **dict(zip(SIZE_FIELDS, SIZES[size], strict=True)))
+def byte_pair_tokenizer(vocab_size: int, end_token: bool = True) -> PreTrainedTokenizerFast:
+    """A BPE of byte pairs that fills the vocabulary."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = list(itertools.islice(itertools.product(letters, letters), config.vocab_size - len(letters) - 1))
+    merges = list(itertools.islice(itertools.product(letters, letters), vocab_size - len(letters) - 1))
     tokens = [*letters, *map("".join, merges), END_OF_TEXT]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT if end_token else None)
+
+
+def save_model(folder: Path, preset: str, size: str) -> int:
+    """With random weights. Returns their bytes."""
+    config = TinyGPTConfig.from_preset(preset, **dict(zip(SIZE_FIELDS, SIZES[size], strict=True)))
+    byte_pair_tokenizer(config.vocab_size).save_pretrained(folder)
     torch.manual_seed(0)
     model = TinyGPTForCausalLM(config)
     with without_library_bars():

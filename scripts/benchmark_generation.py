@@ -1,51 +1,85 @@
-"""Greedy `generate` beside stock GPT-2 of the same shape: tokens per second, the best of five runs taken in turn."""
+"""Plain `generate` and `pipeline` beside stock GPT-2 of the same shape: tokens per second, in runs taken in turn."""
 
 import argparse
+import functools
+import statistics
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, pipeline
+from transformers.utils import logging
 
+from benchmark_export import byte_pair_tokenizer
 from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
+from hf_tinygpt.training.model_config import STEPS_IN_WINDOW
 
-VOCABULARY, CONTEXT, REPEATS = 1024, 128, 5
-SHAPES = {"1M": (4, 128, 4), "11M": (6, 384, 6)}  # layers, width, heads
+VOCABULARY, CONTEXT, PROMPT = 1024, 128, 8
+# Layers, width, heads, vocabulary; then how many rounds to time.
+SHAPES = {"1M": (4, 128, 4, VOCABULARY), "11M": (6, 384, 6, VOCABULARY), "124M": (12, 768, 12, 50257)}
+ROUNDS = {"1M": 15, "11M": 3, "124M": 1}
 
 
-def same_shape_models(shape: str, *presets: str) -> list[Any]:
-    """Stock GPT-2, then ours with each preset."""
-    layers, width, heads = SHAPES[shape]
-    sizes: dict[str, Any] = {
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": CONTEXT,
+def same_shape_models(shape: str, *presets: str, context: int = CONTEXT) -> list[Any]:
+    """Stock GPT-2, then ours with each preset. None has an end token, so each makes all the tokens asked for."""
+    layers, width, heads, vocabulary = SHAPES[shape]
+    fields: dict[str, Any] = {
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
         "num_hidden_layers": layers,
         "hidden_size": width,
         "num_attention_heads": heads,
+        "bos_token_id": None,
+        "eos_token_id": None,
     }
-    stock = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
-    return [stock, *(TinyGPTForCausalLM(TinyGPTConfig.from_preset(preset, **sizes)) for preset in presets)]
+    stock = GPT2LMHeadModel(GPT2Config(**fields))
+    return [stock, *(TinyGPTForCausalLM(TinyGPTConfig.from_preset(preset, **fields)) for preset in presets)]
 
 
-def tokens_per_second(model: Any, prompt_length: int, new_tokens: int) -> float:
-    prompt = torch.ones(1, prompt_length, dtype=torch.long)
-    start = time.perf_counter()
-    model.generate(prompt, max_new_tokens=new_tokens, do_sample=False)
-    return new_tokens / (time.perf_counter() - start)
+def median_seconds(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    def seconds(call: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return list(map(statistics.median, zip(*([seconds(call) for call in calls] for _ in range(rounds)), strict=True)))
+
+
+def generation(model: Any, rows: int, prompt_length: int, **settings: Any) -> Callable[[], Any]:
+    prompts = torch.randint(model.config.vocab_size, (rows, prompt_length))
+    call = functools.partial(model.generate, prompts, attention_mask=torch.ones_like(prompts), **settings)
+    call(max_new_tokens=2)
+    return call
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=CONTEXT - 1, help="new tokens in each run")
-    tokens = parser.parse_args().tokens
+    parser.add_argument("--tokens", type=int, default=CONTEXT - PROMPT, help="new tokens in each run")
+    parser.add_argument("--sizes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    arguments = parser.parse_args()
+    logging.set_verbosity_error()
 
-    print("| Size | Stock GPT-2 | `gpt2` | `modern` | `modern`, past the window |\n|---|---|---|---|---|")
-    for name in SHAPES:
-        stock, gpt2, modern = (model.eval() for model in same_shape_models(name, "gpt2", "modern"))
-        cases = [(stock, 1), (gpt2, 1), (modern, 1), (modern, CONTEXT)]
-        rounds = [[tokens_per_second(model, prompt, tokens) for model, prompt in cases] for _ in range(REPEATS)]
-        speeds = [max(column) for column in zip(*rounds, strict=True)]
-        print(f"| {name} | " + " | ".join(f"{speed:,.0f} ({speed / speeds[0]:.2f}x)" for speed in speeds) + " |")
+    print("| Size | Call | Stock GPT-2 | `gpt2` | `modern` | `modern`, past the window |\n|---|---|---|---|---|---|")
+    for size in arguments.sizes:
+        models = [model.eval() for model in same_shape_models(size, "gpt2", "modern")]
+        models[-1].config.window_step = CONTEXT // STEPS_IN_WINDOW  # as `train` sets it
+        greedy = {"max_new_tokens": arguments.tokens, "do_sample": False}
+        sampled = greedy | {"do_sample": True, "top_k": 0}
+        cases = {}
+        for rows, name in ((1, "one sequence"), (16, "batch 16")):
+            cases[f"{name}, greedy"] = rows, [generation(model, rows, PROMPT, **greedy) for model in models]
+            cases[f"{name}, greedy"][1].append(generation(models[-1], rows, CONTEXT, **greedy))
+            cases[f"{name}, sampled"] = rows, [generation(model, rows, PROMPT, **sampled) for model in models]
+        tokenizer = byte_pair_tokenizer(models[0].config.vocab_size, end_token=False)
+        pipelines = [pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu") for model in models]
+        cases["`pipeline`, greedy"] = 1, [functools.partial(each, "Once", **greedy) for each in pipelines]
+
+        for name, (rows, calls) in cases.items():
+            speeds = [rows * arguments.tokens / seconds for seconds in median_seconds(calls, ROUNDS[size])]
+            cells = [f"{speeds[0]:,.0f}", *(f"{speed:,.0f} ({speed / speeds[0]:.2f}x)" for speed in speeds[1:3])]
+            past = f"{speeds[3]:,.0f} ({speeds[3] / speeds[2]:.0%} of inside)" if len(speeds) > 3 else ""
+            print(f"| {size} | {name} | {' | '.join(cells)} | {past} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from benchmark_generation import CONTEXT, SHAPES, VOCABULARY, same_shape_models
+from benchmark_generation import CONTEXT, VOCABULARY, same_shape_models
+
+SIZES = ("1M", "11M")
 
 
 class StepClock(TrainerCallback):
@@ -48,7 +50,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print("| Size | Stock GPT-2, ms | `gpt2` preset, ms | Speed |\n|---|---|---|---|")
-    for name in SHAPES:
+    for name in SIZES:
         times: dict[Any, list[float]] = {model: [] for model in same_shape_models(name, "gpt2")}
         for _ in range(arguments.rounds):
             for model, seconds in times.items():

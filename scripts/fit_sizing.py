@@ -1,7 +1,7 @@
 """Fit the constants of hf_tinygpt/training/sizing.py on this machine, and print them.
 
 `costs` times steps of several shapes. `sweep` trains what the rule chooses for each corpus and budget, and its
-neighbours in shape and vocabulary, and adds the scores to a file; it skips what is already there. `fit` reads that file.
+neighbours in shape and vocabulary, and adds the scores to a file, unless they are there. `fit` reads that file.
 """
 
 import argparse
@@ -75,7 +75,8 @@ def score(corpus: Path, run: Run, precision: str) -> Run:
         (file := Path(folder, "scored.txt")).write_bytes(scored.encode())
         torch.set_num_threads(1)
         found = hf_tinygpt.evaluate(result.model, file, tokenizer=result.tokenizer).bits_per_byte
-    return run | {"bits_per_byte": round(found, 4)}
+    tokens = round(result.metrics["trained_tokens"] / result.metrics["passes"])
+    return run | {"tokens": tokens, "bits_per_byte": round(found, 4)}
 
 
 def choose(text: Text, compute: sizing.Compute, shape_shift: int = 0, vocabulary_factor: float = 1) -> Run | None:
@@ -84,14 +85,15 @@ def choose(text: Text, compute: sizing.Compute, shape_shift: int = 0, vocabulary
     vocab_size = sizing.choose_vocab_size(text, text.size, sizing.expected_bytes(options, text.size, None, compute))
     tokens = int(text.size / sizing.TYPICAL_BYTES_PER_TOKEN)
     plan = sizing.make_plan(options, tokens, vocab_size, compute)
-    rung = [shape[:2] for shape in sizing.SHAPES].index((plan.layers, plan.width)) + shape_shift
+    ladder: list[Any] = [shape[:2] for shape in sizing.SHAPES]
+    rung = ladder.index((plan.layers, plan.width)) + shape_shift
     if not 0 <= rung < len(sizing.SHAPES):
         return None
     vocab_size = max(MIN_BPE_VOCABULARY, int(vocab_size * vocabulary_factor))
     plan = sizing.plan_for(sizing.SHAPES[rung], options, tokens, vocab_size, compute)
     sizes = {name: getattr(plan, name) for name in ("layers", "width", "context", "batch_size")}
     moved = {"shape_shift": shape_shift, "vocabulary_factor": vocabulary_factor}
-    return {"bytes": text.size, "rung": rung, **sizes, "vocab_size": vocab_size, "steps": plan.expected_steps, **moved}
+    return {"rung": rung, **sizes, "vocab_size": vocab_size, "steps": plan.expected_steps, **moved}
 
 
 def read_lines(results: Path) -> list[Run]:
@@ -100,14 +102,16 @@ def read_lines(results: Path) -> list[Run]:
 
 def sweep(corpora: list[Path], budgets: list[float], factors: list[float], shifts: list[int], results: Path) -> None:
     precision = choose_precision(None, CPU, timed=True)
-    speed, wanted = typical_speed(precision), []
+    earlier, wanted = read_lines(results), []
+    speed = Speed(*earlier[0]["speed"]) if earlier else typical_speed(precision)  # one file is for one machine
     key = ("corpus", "seconds", "shape_shift", "vocabulary_factor")
-    done = {tuple(run[name] for name in key) for run in read_lines(results)}
+    done = {tuple(run[name] for name in key) for run in earlier}
     for seconds, corpus in itertools.product(budgets, corpora):
         text, compute = Text.of([split(corpus)[0]]), sizing.Compute(seconds, speed)
         for shift, factor in [*((shift, 1) for shift in shifts), *((0, factor) for factor in factors)]:
             if (run := choose(text, compute, shift, factor)) and (corpus.name, seconds, shift, factor) not in done:
-                wanted.append((corpus, {"corpus": corpus.name, "seconds": seconds} | run, precision))
+                cell = {"corpus": corpus.name, "seconds": seconds, "speed": [round(speed.flops), round(speed.elements)]}
+                wanted.append((corpus, cell | run, precision))
     with ProcessPoolExecutor(torch.get_num_threads(), multiprocessing.get_context("spawn")) as pool:
         for job in [pool.submit(score, *each) for each in wanted]:
             with results.open("a") as file:
@@ -138,11 +142,11 @@ def fit_thresholds(rung: int, cells: list[list[Run]]) -> None:
         by_rung = {run["rung"]: run for run in runs}
         if (larger := by_rung.get(rung)) and (smaller := by_rung.get(rung - 1)):
             gain = math.log(smaller["bits_per_byte"] / larger["bits_per_byte"])
-            trials.append((larger["steps"], int(larger["bytes"] / sizing.TYPICAL_BYTES_PER_TOKEN), gain))
+            trials.append((larger["steps"], larger["tokens"], gain))
     if not trials:
         return
 
-    def gained(least: tuple[int, int]) -> float:
+    def gained(least: tuple[float, float]) -> float:
         return sum(gain for steps, tokens, gain in trials if steps >= least[0] and tokens >= least[1])
 
     # Any threshold between two trials does as well as any other.
@@ -163,7 +167,7 @@ def fit_vocabulary(cells: list[list[Run]]) -> None:
         scores = {run["vocabulary_factor"]: math.log(run["bits_per_byte"]) for run in runs}
         points += [(math.log(factor), found - scores[1]) for factor, found in scores.items() if 1 in scores]
     if len({factor for factor, _ in points}) >= 3:
-        curve, slope, _ = np.polyfit(*np.array(points).T, deg=2)
+        curve, slope, _ = np.polyfit(np.array(points)[:, 0], np.array(points)[:, 1], deg=2)
         best = f"{math.exp(-slope / (2 * curve)):.2f}" if curve > 0 else "outside those tried"
         print(f"The best factor on the vocabulary is {best}")
 

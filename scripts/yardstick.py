@@ -10,6 +10,7 @@ from torch.nn import functional
 
 LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 4, 4, 128, 64, 12
 STEPS, WARMUP_STEPS, PEAK_RATE = 2000, 100, 1e-3
+TUNED_RATE = 4e-3
 
 
 class Block(nn.Module):
@@ -50,14 +51,14 @@ class Yardstick:
     seconds: float  # the training loop only
 
 
-def learning_rate(step: int) -> float:
+def learning_rate(step: int, peak: float = PEAK_RATE) -> float:
     if step < WARMUP_STEPS:
-        return PEAK_RATE * (step + 1) / (WARMUP_STEPS + 1)
+        return peak * (step + 1) / (WARMUP_STEPS + 1)
     progress = (step - WARMUP_STEPS) / (STEPS - WARMUP_STEPS)
-    return PEAK_RATE * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
+    return peak * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
 
 
-def train_yardstick(text: str, alphabet: set[str], seed: int, steps: int = STEPS) -> Yardstick:
+def train_yardstick(text: str, alphabet: set[str], seed: int, steps: int = STEPS, peak: float = PEAK_RATE) -> Yardstick:
     torch.manual_seed(seed)
     ids = {character: index for index, character in enumerate(sorted(alphabet))}
     windows = torch.tensor([ids[character] for character in text]).unfold(0, CONTEXT + 1, 1)
@@ -71,7 +72,7 @@ def train_yardstick(text: str, alphabet: set[str], seed: int, steps: int = STEPS
     start = time.perf_counter()
     for step in range(steps):
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step)
+            group["lr"] = learning_rate(step, peak)
         batch = windows[torch.randint(len(windows), (BATCH,))]
         functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -32,7 +32,9 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def native_steps(monkeypatch):
     lengths, logits = [], native.NativeStep.logits
-    monkeypatch.setattr(native.NativeStep, "logits", lambda step, length: lengths.append(length) or logits(step, length))
+    monkeypatch.setattr(
+        native.NativeStep, "logits", lambda step, length: lengths.append(length) or logits(step, length)
+    )
     return lengths
 
 

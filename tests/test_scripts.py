@@ -1,18 +1,29 @@
 """That the examples work, and that the benchmarks run and compare the right things. Timings are never asserted."""
 
+import json
+import math
+import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+import benchmark_commands
 import benchmark_generation
 import benchmark_large_corpora
 import benchmark_trainer_step
 import benchmark_training
 import finetune_with_trainer
+import fit_sizing
 import hf_tinygpt
 import load_model
 import publish_model
 import yardstick
+from hf_tinygpt import cli
+from hf_tinygpt.devices import using_threads
+from hf_tinygpt.text.encoding import TokenStream
+from support import ROOT, random_ids, run_python, tiny_model
 
 
 def test_the_yardstick_follows_the_published_recipe():
@@ -31,7 +42,9 @@ def test_the_training_benchmark_keeps_the_scored_text_from_train(book, monkeypat
 
     monkeypatch.setattr(hf_tinygpt, "train", train)
     monkeypatch.setattr(benchmark_training, "in_new_process", lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr(sys, "argv", ["benchmark", str(book), "--yardstick-steps", "20", "--divisors", "1"])
+    monkeypatch.setattr(
+        sys, "argv", ["benchmark", str(book), "--yardstick-steps", "20", "--divisors", "1", "--seeds", "0"]
+    )
     benchmark_training.main()
     assert given == [book.read_text()[:54_000]]
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[3:]]
@@ -39,16 +52,88 @@ def test_the_training_benchmark_keeps_the_scored_text_from_train(book, monkeypat
     assert all(0 < float(row[4]) < 8 for row in rows)
 
 
-def test_the_generation_benchmark_reports_each_size(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["benchmark", "--tokens", "2"])
+def test_the_cost_of_a_window_step_is_that_of_the_shorter_windows():
+    ids = random_ids(30)
+    stream = TokenStream(ids.numpy(), torch.ones(30, dtype=bool).numpy())
+    assert benchmark_training.window_step_cost(tiny_model(max_position_embeddings=4), stream) == 0
+    model = tiny_model(max_position_embeddings=4, window_step=2)
+
+    def loss(length_at):
+        return sum(
+            -model(ids[None, at - length_at(at) : at]).logits[0, -1].log_softmax(0)[ids[at]] for at in range(5, 26)
+        )
+
+    expected = (loss(lambda at: 4 - at % 2) / loss(lambda at: 4)).item() - 1
+    assert benchmark_training.window_step_cost(model, stream) == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_generation_benchmark_reports_each_call(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--tokens", "2", "--sizes", "1M"])
+    monkeypatch.setattr(benchmark_generation, "ROUNDS", {"1M": 1})
+    monkeypatch.setattr(benchmark_generation.logging, "set_verbosity_error", lambda: None)
     benchmark_generation.main()
-    assert capsys.readouterr().out.count("x)") == 4 * len(benchmark_generation.SHAPES)
+    printed = capsys.readouterr().out
+    assert (printed.count("x)"), printed.count("of inside")) == (10, 2)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_the_engine_benchmark_runs_one_model_in_each(tmp_path):
+    script = ROOT / "scripts" / "benchmark_engines.py"
+    printed = run_python(script, "--sizes", "1M", "--contexts", 16, cwd=tmp_path, HF_ASSETS_CACHE=str(tmp_path))
+    assert printed.splitlines()[-1].startswith("| 1M | 8 |")
+    assert printed.endswith("x |\n")
+
+
+def test_the_command_benchmark_runs_each_job_both_ways(book, monkeypatch, capsys):
+    codes = []
+
+    def in_this_process(*words):
+        return lambda: words[0] == "-m" and codes.append(exit_code(words[2:]))
+
+    def exit_code(words):
+        with pytest.raises(SystemExit) as stopped:
+            cli.main(list(map(str, words)))
+        return stopped.value.code
+
+    monkeypatch.setattr(benchmark_commands, "python", in_this_process)
+    monkeypatch.setattr(benchmark_commands, "in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(sys, "argv", ["benchmark", str(book), "--sizes", "1M", "--rounds", "1"])
+    benchmark_commands.main()
+    assert codes == [0] * 5
+    assert "| Tokenize" in capsys.readouterr().out
+
+
+def test_the_sizing_fit_finds_a_planted_threshold_and_vocabulary(tmp_path, capsys):
+    def run(steps, rung, factor, score):
+        sizes = {"layers": rung + 1, "width": 8, "vocab_size": 300, "steps": steps, "tokens": 10**6, "rung": rung}
+        moves = {"shape_shift": rung, "vocabulary_factor": factor}
+        return json.dumps({"corpus": "a", "seconds": steps, **sizes, **moves, "bits_per_byte": score})
+
+    runs = []
+    for steps in (100, 200, 400, 800):
+        runs += [run(steps, 0, factor, math.exp(math.log(factor / 1.5) ** 2)) for factor in (0.5, 1, 2)]
+        runs.append(run(steps, 1, 1, 1.1 if steps > 300 else 1.3))
+    (results := tmp_path / "runs.jsonl").write_text("\n".join(runs))
+    fit_sizing.fit(results)
+    printed = capsys.readouterr().out
+    assert "min_steps over 200 and up to 400" in printed
+    assert "vocabulary is 1.50" in printed
+
+
+def test_the_sizing_sweep_trains_the_rules_choice_once(book, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit_sizing, "ProcessPoolExecutor", lambda *given: ThreadPoolExecutor(1))
+    with using_threads(torch.get_num_threads()):
+        for _ in range(2):
+            fit_sizing.sweep([book], [0.1], [2], [-1, 0], tmp_path / "runs.jsonl")
+    own, doubled = fit_sizing.read_lines(tmp_path / "runs.jsonl")
+    assert (own["rung"], doubled["vocab_size"]) == (0, 2 * own["vocab_size"])
+    assert 0 < own["bits_per_byte"] < 8
 
 
 def test_the_trainer_benchmark_reports_each_size(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--steps", "1", "--rounds", "1", "--batch-size", "1"])
     benchmark_trainer_step.main()
-    assert capsys.readouterr().out.count("x |") == len(benchmark_generation.SHAPES)
+    assert capsys.readouterr().out.count("x |") == len(benchmark_trainer_step.SIZES)
 
 
 def test_the_examples_fine_tune_publish_and_load(hub, trained, tmp_path, monkeypatch, capsys):

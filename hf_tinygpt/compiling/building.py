@@ -37,7 +37,9 @@ class _WithWeightsAsInputs(nn.Module):
 
     def forward(self, ruler: Tensor, tokens: Tensor, positions: Tensor, rest: list[Tensor]) -> Tensor:
         stores, weights = rest[: -len(self.names)], rest[-len(self.names) :]
-        return self.call(dict(zip(self.names, weights, strict=True)), (stores, tokens, positions, ruler.shape[0], False))
+        return self.call(
+            dict(zip(self.names, weights, strict=True)), (stores, tokens, positions, ruler.shape[0], False)
+        )
 
 
 def _stored(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub import cached_assets_path
 from torch import Tensor
 
+from ..model.kernels_tinygpt import processor_facts
 from ..model.window_tinygpt import Step
 from ..terminal import say
 
@@ -90,6 +91,6 @@ def _load(file: Path) -> Any:
 def _environment() -> str:
     package = Path(__file__).parent.parent
     sources = sorted([*package.glob("compiling/*.py"), *package.glob("model/*.py")])
-    processor = sorted(getattr(torch.cpu, "get_capabilities", dict)().items()) or platform.node()
+    processor = sorted(processor_facts().items()) or platform.node()
     versions = (platform.platform(), torch.__version__, transformers.__version__)
     return repr(([file.read_bytes() for file in sources], processor, versions))

@@ -23,8 +23,9 @@ def compile_model(model: Model) -> Model:
     """
     if not isinstance(model, TinyGPTForCausalLM):
         raise InputError(
-            f"Only a TinyGPTForCausalLM can be compiled, and this is a {type(model).__name__}. Leave out --compile, or "
-            "convert it: `tinygpt import` takes GPT-2, and `merge_and_unload()` a model with adapters."
+            f"Only hf_tinygpt's own TinyGPTForCausalLM can be compiled, and this is {type(model).__module__}."
+            f"{type(model).__name__}. Leave out --compile. Or convert a GPT-2 with `tinygpt import`, merge adapters "
+            "with `merge_and_unload()`, and load remote code after `import hf_tinygpt`."
         )
     with inference(model), torch.inference_mode():
         if model.device.type not in ("cpu", "cuda"):

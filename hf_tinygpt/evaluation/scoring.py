@@ -11,6 +11,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from ..loading import inference, vocabulary_size
+from ..model.kernels_tinygpt import fast_linear_layers
 from ..text.encoding import TokenStream
 
 Batch = TypeVar("Batch")
@@ -68,7 +69,7 @@ def score_stream(
 def score_model(
     model: PreTrainedModel, stream: TokenStream, *, text_bytes: int, context: int, progress: bool = False
 ) -> Score:
-    with inference(model):
+    with inference(model), fast_linear_layers(BATCH_TOKENS, max(model.parameters(), key=Tensor.numel)):
         return score_stream(
             lambda ids: model(input_ids=ids.to(model.device), use_cache=False)[0],
             stream,

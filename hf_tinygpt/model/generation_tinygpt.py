@@ -167,14 +167,15 @@ class TinyGPTGenerationMixin(GenerationMixin):
             "tokenizer" not in given or "stopping_criteria" in given or self.generation_config.stop_strings is not None
         ):
             return False
-        if inputs is not None:
-            if inputs.ndim != 2 or inputs.device != self.device or kwargs.get("input_ids") is not None:
+        if inputs is not None and (inputs.ndim != 2 or inputs.device != self.device):
+            return False
+        if (mask := kwargs.get("attention_mask")) is not None:
+            if inputs is None or (mask.shape, mask.device) != (inputs.shape, inputs.device):
                 return False
-            if "attention_mask" in given:
-                if (kwargs["attention_mask"].shape, kwargs["attention_mask"].device) != (inputs.shape, inputs.device):
-                    return False
-            elif settings.pad_token_id not in (None, settings.eos_token_id) and settings.pad_token_id in inputs[:, -1]:
-                return False  # the library guesses a mask, under which that row would end in padding
+        elif (padding := settings.pad_token_id) is not None and (
+            padding == settings.bos_token_id if inputs is None else padding in inputs[:, -1]
+        ):
+            return False  # the library guesses a mask, under which a row would end in padding
         return can_replay(self)
 
     def _merged_settings(self, given: GenerationConfig | None, kwargs: dict[str, Any]) -> GenerationConfig:

@@ -22,9 +22,13 @@ FEW_ROWS, ONEDNN_PRODUCTS = 8, 2**22
 
 
 @functools.cache
+def processor_facts() -> dict[str, Any]:
+    """Its name and instruction sets. Empty on older releases of PyTorch, which do not tell."""
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
+
+
 def _has_mkl_on_amd() -> bool:
-    facts = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of PyTorch do not tell
-    return "AMD" in facts.get("cpu_name", "") and torch.backends.mkl.is_available()
+    return "AMD" in processor_facts().get("cpu_name", "") and torch.backends.mkl.is_available()
 
 
 def _is_slow_in_mkl(weight: Tensor) -> bool:
@@ -83,5 +87,6 @@ class _OneDNNLinear(TorchFunctionMode):
 
 
 def fast_linear_layers(rows: int, largest_weight: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """For a pass over that many tokens, without gradients or autocast."""
-    return _OneDNNLinear() if _suits_onednn(rows, largest_weight) else contextlib.nullcontext()
+    """For a pass over that many tokens, without gradients."""
+    suits = _suits_onednn(rows, largest_weight) and not torch.is_autocast_enabled("cpu")
+    return _OneDNNLinear() if suits else contextlib.nullcontext()

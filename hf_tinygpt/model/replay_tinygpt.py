@@ -35,6 +35,7 @@ def can_replay(model: PreTrainedModel) -> bool:
     device = model.device
     return (
         model.config._attn_implementation == "sdpa"
+        and getattr(model.config, "is_causal", True)
         and device.type in ("cpu", "cuda", "mps")
         and not torch.is_autocast_enabled(device.type)
         and not torch.compiler.is_compiling()

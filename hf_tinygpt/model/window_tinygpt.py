@@ -71,7 +71,7 @@ class Step:
 
     def __init__(self, model: Any, rows: int, slots: int, ragged: bool) -> None:
         self.model, self.slots, self.ragged = model, slots, ragged
-        config, like = model.config, model.lm_head.weight
+        config, like = model.config, next(model.parameters())
         # Each layer's keys, then its values. A token's slot is its position.
         shape = (rows, config.num_key_value_heads, slots, config.head_dim)
         self.stores = [like.new_zeros(shape) for _ in range(2 * config.num_hidden_layers)]
@@ -104,6 +104,7 @@ class Windows:
         self.positions = self.step.positions  # of each row's newest token
         self.one = torch.ones_like(self.positions)  # adds in half the time of a number
         self.longest = 0
+        self.largest_weight = max(model.parameters(), key=Tensor.numel)
 
     def first_logits(self) -> Tensor:
         return self._fill(self.prompts, list(range(len(self.prompts))))
@@ -138,6 +139,6 @@ class Windows:
         self.longest = int(self.positions.max()) + 1
 
         decoder, cache = self.model.model, FillingCache(self.step.stores, chosen)
-        with fast_linear_layers(tokens.numel(), decoder.layers[0].mlp.up_proj.weight):
+        with fast_linear_layers(tokens.numel(), self.largest_weight):
             states = decoder.decode(decoder.embed_tokens(tokens), positions, None, cache)
             return self.model.lm_head(states.take_along_dim(last[..., None], dim=1).squeeze(1))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..errors import InputError
 from .store import Text
@@ -73,6 +73,12 @@ def encoded_batches(tokenizer: PreTrainedTokenizerBase, text: Text) -> Iterator[
 
 def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     # Splitting special tokens keeps a literal end-of-text marker in the corpus as text.
+    if type(tokenizer) is PreTrainedTokenizerFast:  # the library's call would add offsets, and a dict for each text
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # the library sets these three at each of its own calls
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
     return tokenizer(
         texts, add_special_tokens=False, split_special_tokens=True, return_attention_mask=False, verbose=False
     )["input_ids"]

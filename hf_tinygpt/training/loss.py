@@ -22,7 +22,7 @@ class _CrossEntropy(torch.autograd.Function):
         return -(of_targets.clamp(min=torch.finfo(torch.float32).tiny).log() * counted).sum()
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         gradient, counted = context.saved_tensors
         return gradient.mul_((upstream * counted).to(gradient.dtype)), None
 

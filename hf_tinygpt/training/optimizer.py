@@ -16,7 +16,7 @@ from .schedule import Schedule
 # Tuned on English, Russian and Chinese, at widths 96 and 128.
 DEFAULT_LR = 0.025
 DEFAULT_WEIGHT_DECAY = 0.1
-MOMENTUM = 0.8
+FIRST_MOMENTUM, MOMENTUM, MOMENTUM_RISE_STEPS = 0.75, 0.92, 800  # short runs do best with less, long ones with more
 ADAMW_BETAS = (0.7, 0.99)
 ADAMW_RATE_RATIO = 5.0  # AdamW's rate is Muon's x this / width ** 0.5, since embeddings start that much smaller
 # Odd quintics, fitted by least squares to take singular values from 0.01 to 1 near to 1. They train as well as five
@@ -98,6 +98,8 @@ class MuonAdamW(torch.optim.Optimizer):
         return loss
 
     def _muon_step(self, group: dict[str, Any]) -> None:
+        group["steps"] = group.get("steps", 0) + 1
+        momentum = FIRST_MOMENTUM + (MOMENTUM - FIRST_MOMENTUM) * min(1, group["steps"] / MOMENTUM_RISE_STEPS)
         batches = defaultdict(list)
         for parameter, heights in zip(group["params"], group["row_blocks"], strict=True):
             if parameter.grad is None:
@@ -105,8 +107,8 @@ class MuonAdamW(torch.optim.Optimizer):
             state = self.state[parameter]
             if not state:
                 state["momentum"] = torch.zeros_like(parameter)
-            state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
-            nesterov = parameter.grad.lerp(state["momentum"], MOMENTUM).to(self.dtype)
+            state["momentum"].lerp_(parameter.grad, 1 - momentum)
+            nesterov = parameter.grad.lerp(state["momentum"], momentum).to(self.dtype)
             parameter.mul_(1 - group["lr"] * group["weight_decay"])
             for weight, direction in zip(parameter.split(heights), nesterov.split(heights), strict=True):
                 rows, columns = weight.shape

@@ -14,6 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..errors import InputError
+from ..model.kernels_tinygpt import processor_facts
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 ATTENTION = "hf_tinygpt_cpu_sdpa"
@@ -28,8 +29,8 @@ def choose_precision(given: str | None, device: torch.device, timed: bool) -> st
         if given == "bf16" and not supported:
             raise InputError("--precision bf16 needs a GPU that has bfloat16, and this one does not. Use f32.")
     else:
-        facts = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of PyTorch do not tell
-        supported = device.type == "cpu" and timed and (facts.get("avx512_bf16") or facts.get("amx_bf16"))
+        facts = processor_facts()
+        supported = device.type == "cpu" and timed and any(map(facts.get, ("avx512_bf16", "amx_bf16")))
     return given or ("bf16" if supported else "f32")
 
 
@@ -68,7 +69,9 @@ def _attention(
     length, size = query.shape[2:]
     causal = attention_mask is None and query.shape == key.shape and not kwargs.get("dropout")
     if causal and value.dtype == torch.bfloat16 and length <= LONGEST_PLAIN_ATTENTION:
-        queries, keys, values = (each.to(value.dtype, memory_format=torch.contiguous_format) for each in (query, key, value))
+        queries, keys, values = (
+            each.to(value.dtype, memory_format=torch.contiguous_format) for each in (query, key, value)
+        )
         future = value.new_full((length, length), -math.inf).triu_(1)
         scale = kwargs.get("scaling") or size**-0.5
         scores = torch.baddbmm(future, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale)

@@ -29,10 +29,10 @@ class Shape(NamedTuple):
 
 SHAPES = (
     Shape(1, 64, 64, 16, min_steps=0, min_tokens=0),
-    Shape(2, 96, 64, 16, min_steps=250, min_tokens=0),
-    Shape(3, 128, 128, 12, min_steps=750, min_tokens=100_000),
-    Shape(4, 160, 128, 16, min_steps=1500, min_tokens=300_000),
-    Shape(6, 256, 256, 16, min_steps=2500, min_tokens=1_000_000),
+    Shape(1, 128, 64, 16, min_steps=300, min_tokens=0),
+    Shape(2, 128, 128, 12, min_steps=800, min_tokens=50_000),
+    Shape(3, 160, 128, 16, min_steps=1800, min_tokens=200_000),
+    Shape(4, 224, 128, 24, min_steps=3000, min_tokens=1_000_000),
     Shape(6, 384, 256, 32, min_steps=3500, min_tokens=3_000_000),
     Shape(8, 512, 512, 16, min_steps=10_000, min_tokens=10_000_000),
 )

@@ -119,9 +119,11 @@ def test_a_replayed_step_gives_the_logits_of_forward_for_every_activation(activa
     torch.testing.assert_close(torch.stack(logits, dim=1), model(ids).logits[:, 1:], atol=2e-5, rtol=1e-4)
 
 
-def test_an_activation_that_works_in_place_is_replayed(fast_calls):
+def test_plain_modules_that_were_swapped_in_are_replayed(fast_calls):
     model = tiny_model("lecture")
-    model.model.layers[0].mlp.act_fn = nn.ReLU(inplace=True)
+    model.model.layers[0].mlp = nn.Identity()
+    model.model.layers[1].mlp.act_fn = nn.ReLU(inplace=True)
+    model.lm_head = nn.Sequential(nn.Tanh(), model.lm_head)
     assert_both_loops_agree(model, random_ids(1, 3), max_new_tokens=20, do_sample=True)
     assert fast_calls
 
@@ -222,6 +224,7 @@ def test_a_mask_that_the_library_guesses_is_followed():
     model, rows = tiny_model("lecture", pad_token_id=0, eos_token_id=1), [random_ids(3), random_ids(8)]
     for side in ("left", "right"):
         assert_both_loops_agree(model, padded(rows, side)[0], max_new_tokens=9)
+    assert_both_loops_agree(model, bos_token_id=0, eos_token_id=torch.tensor([1, 2]), max_new_tokens=9)
 
 
 def test_the_result_is_an_ordinary_tensor_and_the_model_is_left_as_it_was():

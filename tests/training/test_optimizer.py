@@ -27,8 +27,33 @@ def test_every_trainable_parameter_moves_and_frozen_ones_do_not(preset):
         assert torch.equal(parameter, old) != parameter.requires_grad, name
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rank", [1, 3, 24])
+def test_orthogonalizing_takes_any_singular_values_near_one_and_keeps_the_directions(dtype, rank):
+    torch.manual_seed(rank)
+    left, right = (torch.linalg.qr(torch.randn(8, size, rank)).Q for size in (24, 96))
+    values = torch.logspace(0, -1.3, rank) * torch.logspace(-6, 3, 8)[:, None]
+    result = optimizer_module.orthogonalize(((left * values[:, None]) @ right.mT).to(dtype)).float()
+    torch.testing.assert_close(left.mT @ result @ right, torch.eye(rank).expand(8, -1, -1), atol=0.3, rtol=0)
+    assert not optimizer_module.orthogonalize(torch.zeros(1, 4, 8, dtype=dtype)).any()
+
+
+def test_evening_out_gives_each_column_the_mean_energy_and_leaves_an_empty_one():
+    matrices = torch.randn(2, 4, 9, generator=torch.Generator().manual_seed(0)) * torch.arange(9)
+    result = optimizer_module.even_out_columns(matrices)
+    torch.testing.assert_close(result.square().sum(1)[:, 1:], matrices.square().sum(1).mean(1, True).expand(2, 8))
+    assert not result[..., 0].any()
+
+
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this release of torch has no Muon to compare with")
-def test_it_matches_torchs_own_muon_and_adamw():
+def test_given_their_orthogonalizer_and_momentum_it_matches_torchs_own_muon_and_adamw(monkeypatch):
+    def theirs(matrices):
+        return torch.stack([_zeropower_via_newtonschulz(each, (3.4445, -4.7750, 2.0315), 3, 1e-7) for each in matrices])
+
+    from torch.optim._muon import _zeropower_via_newtonschulz
+
+    for name, value in {"orthogonalize": theirs, "even_out_columns": torch.clone, "FIRST_MOMENTUM": 0.92}.items():
+        monkeypatch.setattr(optimizer_module, name, value)
     model = tiny_model(num_key_value_heads=2)
     optimizer = MuonAdamW(model, lr=0.02, weight_decay=0.3)
     attention, mlp = model.model.layers[0].self_attn, model.model.layers[1].mlp
@@ -42,9 +67,9 @@ def test_it_matches_torchs_own_muon_and_adamw():
     ]
     starts = [parameter[rows].detach().clone() for parameter, rows in parts]
     copies = [start.clone().requires_grad_() for start in starts]
-    muon = torch.optim.Muon(copies[:4], lr=0.02, weight_decay=0.3, momentum=0.9, ns_steps=3)
+    muon = torch.optim.Muon(copies[:4], lr=0.02, weight_decay=0.3, momentum=0.92, ns_steps=3)
     adamw_rate = 0.02 * optimizer_module.ADAMW_RATE_RATIO / 24**0.5
-    adamw = torch.optim.AdamW(copies[4:], lr=adamw_rate, weight_decay=0.3, betas=(0.8, 0.95), eps=1e-10)
+    adamw = torch.optim.AdamW(copies[4:], lr=adamw_rate, weight_decay=0.3, betas=(0.7, 0.99), eps=1e-10)
     for step in range(3):
         backward(model, step)
         for (parameter, rows), twin in zip(parts, copies, strict=True):

@@ -1,0 +1,96 @@
+"""Seconds for each job but training and generation, from Python and from the shell, on a small and a large input.
+
+Python's figure is a first call in a new process, after `import hf_tinygpt`. The shell's covers the whole process.
+"""
+
+import argparse
+import functools
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_tinygpt
+from benchmark_export import byte_pair_tokenizer
+from benchmark_generation import median_seconds, same_shape_models
+from benchmark_training import in_new_process
+from hf_tinygpt.terminal import without_library_bars
+from hf_tinygpt.text.encoding import encode_documents
+from hf_tinygpt.text.reading import read_text
+
+STOCK_IMPORT = "from transformers import AutoModelForCausalLM, GPT2LMHeadModel"
+
+
+def python(*words: object) -> Any:
+    return functools.partial(subprocess.run, [sys.executable, *map(str, words)], check=True, capture_output=True)
+
+
+def load(model: Path) -> None:
+    with without_library_bars():
+        AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+
+
+def tokenize(model: Path, text: Path) -> None:
+    encode_documents(AutoTokenizer.from_pretrained(model), [read_text(text)])
+
+
+def timed(job: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> float:
+    start = time.perf_counter()
+    (getattr(hf_tinygpt, job) if isinstance(job, str) else job)(*arguments, **keywords)
+    return time.perf_counter() - start
+
+
+def show(name: str, job: Any, arguments: tuple[Any, ...], command: str | None = None, **keywords: Any) -> None:
+    from_python, from_shell = in_new_process(timed, job, arguments, keywords), ""
+    if command:
+        if "out" in keywords:
+            keywords["out"] = keywords["out"].with_stem("again-" + keywords["out"].stem)
+        flags = [word for key, value in keywords.items() for word in ("--" + key.replace("_", "-"), value)]
+        from_shell = f"{median_seconds([python('-m', 'hf_tinygpt', command, *arguments, *flags)], 1)[0]:.1f}"
+    print(f"| {name} | {from_python:.2f} | {from_shell} |", flush=True)
+
+
+def show_size(size: str, text: Path, scored: Path, folder: Path) -> None:
+    stock, ours = same_shape_models(size, "modern")
+    for name, model in (("stock", stock), ("ours", ours)):
+        with without_library_bars():
+            model.save_pretrained(folder / name)
+        byte_pair_tokenizer(model.config.vocab_size).save_pretrained(folder / name)
+    model = folder / "ours"
+    show(f"Load, {size}", load, (model,))
+    show(f"`generate`, {size}, 20 tokens", "generate", (model,), "generate", max_new_tokens=20)
+    show(f"`eval`, {size}, {scored.stat().st_size / 1e3:,.0f} kB", "evaluate", (model, scored), "eval")
+    show(f"`import`, {size}", "import_model", (folder / "stock",), "import", out=folder / "imported")
+    show(f"`export` to GGUF, {size}", "export", (model,), "export", format="gguf", out=folder / "model.gguf")
+    show(f"Tokenize {text.stat().st_size / 1e6:.1f} MB", tokenize, (model, text))
+    shutil.rmtree(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="about 1 MB of text")
+    parser.add_argument("--sizes", nargs="*", choices=["1M", "124M"], default=["1M", "124M"])
+    parser.add_argument("--rounds", type=int, default=5, help="of the imports")
+    arguments = parser.parse_args()
+
+    starts = [python("-c", STOCK_IMPORT), python("-c", "import hf_tinygpt"), python("-m", "hf_tinygpt", "--help")]
+    stock, ours, command = median_seconds(starts, arguments.rounds)
+    print("| Job | Python | Shell |\n|---|---|---|")
+    print(f"| Import stock GPT-2 | | {stock:.1f} |\n| `import hf_tinygpt` | | {ours:.1f} ({ours / stock:.2f}x) |")
+    print(f"| `tinygpt --help` | | {command:.1f} |", flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        text, folder = read_text(arguments.corpus), Path(name)
+        for file, content in {"long.txt": text * 10, "short.txt": text[:5000]}.items():
+            (folder / file).write_bytes(content.encode())
+        inputs = {"1M": (arguments.corpus, arguments.corpus), "124M": (folder / "long.txt", folder / "short.txt")}
+        for size in arguments.sizes:
+            show_size(size, *inputs[size], folder / size)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""The faster ways to take a step, against the plain one."""
+
+import contextlib
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from hf_tinygpt import InputError, train
+from hf_tinygpt.training import loop, precision
+from hf_tinygpt.training.embedding_start import start_embeddings
+from hf_tinygpt.training.loss import leaner_loss, next_token_loss
+from support import NO_DROPOUT, PRESETS, assert_same_weights, padded, random_ids, tiny_model
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("items", [None, torch.tensor(7)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_the_loss_and_its_gradient_are_the_librarys(items, dtype, tolerance):
+    logits = (3 * torch.randn(3, 9, 61, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
+    targets = random_ids(3, 9).masked_fill(random_ids(3, 9, seed=2) < 20, -100)
+    results = []
+    for function in (next_token_loss, ForCausalLMLoss):
+        loss = function(logits, None, 61, shift_labels=targets, num_items_in_batch=items)
+        results.append((loss, *torch.autograd.grad(2 * loss, logits)))
+    torch.testing.assert_close(*results, atol=tolerance / 10, rtol=10 * tolerance)
+
+
+def test_a_very_unlikely_target_has_a_finite_loss_and_nan_stays_nan():
+    logits, targets = torch.tensor([[[0.0, 500.0]]]), torch.tensor([[0]])
+    assert next_token_loss(logits, shift_labels=targets).isfinite()
+    assert next_token_loss(logits * torch.nan, shift_labels=targets).isnan()
+
+
+def models():
+    torch.manual_seed(0)
+    stock = GPT2Config(vocab_size=61, n_embd=24, n_head=4, n_layer=2, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
+    ours = [tiny_model(preset, **NO_DROPOUT) for preset in PRESETS]
+    return [*ours, tiny_model(num_key_value_heads=2), GPT2LMHeadModel(stock)]
+
+
+@pytest.mark.parametrize("model", models(), ids=[*PRESETS, "grouped", "stock"])
+@pytest.mark.parametrize("lengths", [(12, 12), (5, 12)])
+def test_a_step_in_bfloat16_has_nearly_the_gradient_of_float32(model, lengths):
+    ids, mask = padded([random_ids(length, seed=length + row) for row, length in enumerate(lengths)])
+    targets = random_ids(2, 12, seed=9).masked_fill(mask == 0, -100)
+
+    def gradient():
+        loss = model(ids, attention_mask=mask, labels=targets, shift_labels=targets, use_cache=False).loss
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))])
+
+    expected, config = gradient(), copy.deepcopy(vars(model.config))
+    with precision.suitable_attention(model, "bf16"), leaner_loss(model), precision.autocast("bf16", CPU):
+        found = gradient()
+    assert 0 < (found - expected).norm() < 0.2 * expected.norm()
+    assert vars(model.config) == config
+    assert torch.equal(gradient(), expected)
+
+
+def test_bfloat16_is_chosen_only_where_it_is_fast_and_the_run_is_timed(monkeypatch):
+    for facts, expected in (({}, "f32"), ({"avx512_f": True}, "f32"), ({"avx512_bf16": True}, "bf16")):
+        monkeypatch.setattr(precision, "processor_facts", lambda facts=facts: facts)
+        assert precision.choose_precision(None, CPU, timed=True) == expected
+        assert precision.choose_precision(None, CPU, timed=False) == "f32"
+        assert precision.choose_precision("bf16", CPU, timed=False) == "bf16"
+    for native, expected in ((True, "bf16"), (False, "f32")):
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation, native=native: native)
+        assert precision.choose_precision(None, torch.device("cuda"), timed=False) == expected
+    with pytest.raises(InputError, match="Use f32"):
+        precision.choose_precision("bf16", torch.device("cuda"), timed=False)
+
+
+def test_a_run_in_bfloat16_learns_as_well_repeats_and_saves_float32(book, tmp_path):
+    options = {"steps": 60, "width": 32, "layers": 2, "context": 32, "device": "cpu", "quiet": True}
+    plain, first = train(book, **options), train(book, out=tmp_path, precision="BF16", **options)
+    assert first.metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=0.03)
+    assert first.metrics["loss"] != plain.metrics["loss"]
+    assert "--precision bf16" in first.command
+    assert_same_weights(first.model, train(book, precision="bf16", **options).model)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
+    assert "hf_tinygpt_cpu" not in json.dumps(vars(first.model.config), default=str)
+
+
+def test_a_compiled_run_traces_once_and_matches_the_plain_one(book, monkeypatch):
+    options, graphs, compile = (
+        {"steps": 20, "width": 16, "layers": 1, "device": "cpu", "quiet": True},
+        [],
+        torch.compile,
+    )
+    plain = train(book, **options)
+    monkeypatch.setattr(loop, "leaner_loss", contextlib.nullcontext)  # as on a GPU
+    assert not precision.repays_compiling(CPU, 10**6, 10**9)
+    monkeypatch.setattr(loop, "repays_compiling", lambda *given: True)
+    monkeypatch.setattr(
+        torch, "compile", lambda model: compile(model, backend=lambda graph, _: graphs.append(1) or graph)
+    )
+    assert train(book, **options).metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=1e-3)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("length", [3000, 600_000])
+def test_tokens_with_the_same_neighbours_start_close_together(length):
+    # Tokens 0 to 9 and 10 to 19 take turns, and 20 to 29 never occur.
+    ids = np.random.default_rng(0).integers(10, size=length) + 10 * (np.arange(length) % 2)
+    torch.manual_seed(0)
+    table = 0.1 * torch.randn(30, 16)
+    start_embeddings(table, ids.astype(np.uint16), size=0.1)
+    distances = torch.cdist(table, table)
+    assert 0 < distances[:10, :10].max() < distances[:10, 10:20].min()
+    assert len(table.unique(dim=0)) == 30
+    assert 0.05 < table.std() < 0.1
+
+
+@pytest.mark.parametrize("ids", [[3], [3] * 50, [1, 2]])
+def test_any_text_gives_usable_embeddings(ids):
+    table = torch.randn(5, 8)
+    start_embeddings(table, np.array(ids), size=1)
+    assert table.isfinite().all()
+    assert len(table.unique(dim=0)) == 5
