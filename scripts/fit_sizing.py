@@ -79,21 +79,30 @@ def score(corpus: Path, run: Run, precision: str) -> Run:
     return run | {"tokens": tokens, "bits_per_byte": round(found, 4)}
 
 
+def rung_of(plan: sizing.Plan) -> int:
+    ladder: list[Any] = [shape[:2] for shape in sizing.SHAPES]
+    return ladder.index((plan.layers, plan.width))
+
+
 def choose(text: Text, compute: sizing.Compute, shape_shift: int = 0, vocabulary_factor: float = 1) -> Run | None:
     """The rule's choice, moved along the ladder of shapes or in vocabulary."""
     options = TrainOptions()
     vocab_size = sizing.choose_vocab_size(text, text.size, sizing.expected_bytes(options, text.size, None, compute))
     tokens = int(text.size / sizing.TYPICAL_BYTES_PER_TOKEN)
     plan = sizing.make_plan(options, tokens, vocab_size, compute)
-    ladder: list[Any] = [shape[:2] for shape in sizing.SHAPES]
-    rung = ladder.index((plan.layers, plan.width)) + shape_shift
+    rung = rung_of(plan) + shape_shift
     if not 0 <= rung < len(sizing.SHAPES):
         return None
     vocab_size = max(MIN_BPE_VOCABULARY, int(vocab_size * vocabulary_factor))
     plan = sizing.plan_for(sizing.SHAPES[rung], options, tokens, vocab_size, compute)
     sizes = {name: getattr(plan, name) for name in ("layers", "width", "context", "batch_size")}
-    moved = {"shape_shift": shape_shift, "vocabulary_factor": vocabulary_factor}
-    return {"rung": rung, **sizes, "vocab_size": vocab_size, "steps": plan.expected_steps, **moved}
+    return {
+        "rung": rung,
+        "vocabulary_factor": vocabulary_factor,
+        **sizes,
+        "vocab_size": vocab_size,
+        "steps": plan.expected_steps,
+    }
 
 
 def read_lines(results: Path) -> list[Run]:
@@ -104,18 +113,29 @@ def sweep(corpora: list[Path], budgets: list[float], factors: list[float], shift
     precision = choose_precision(None, CPU, timed=True)
     earlier, wanted = read_lines(results), []
     speed = Speed(*earlier[0]["speed"]) if earlier else typical_speed(precision)  # one file is for one machine
-    key = ("corpus", "seconds", "shape_shift", "vocabulary_factor")
+    key = ("corpus", "seconds", "rung", "vocabulary_factor")
     done = {tuple(run[name] for name in key) for run in earlier}
     for seconds, corpus in itertools.product(budgets, corpora):
         text, compute = Text.of([split(corpus)[0]]), sizing.Compute(seconds, speed)
         for shift, factor in [*((shift, 1) for shift in shifts), *((0, factor) for factor in factors)]:
-            if (run := choose(text, compute, shift, factor)) and (corpus.name, seconds, shift, factor) not in done:
+            if (run := choose(text, compute, shift, factor)) and (
+                corpus.name,
+                seconds,
+                run["rung"],
+                factor,
+            ) not in done:
                 cell = {"corpus": corpus.name, "seconds": seconds, "speed": [round(speed.flops), round(speed.elements)]}
                 wanted.append((corpus, cell | run, precision))
     with ProcessPoolExecutor(torch.get_num_threads(), multiprocessing.get_context("spawn")) as pool:
         for job in [pool.submit(score, *each) for each in wanted]:
             with results.open("a") as file:
                 print(json.dumps(job.result()), file=file)
+
+
+def is_chosen(run: Run) -> bool:
+    """Whether the rule, as it stands, takes that run's shape."""
+    compute = sizing.Compute(run["seconds"], Speed(*run["speed"]))
+    return rung_of(sizing.make_plan(TrainOptions(), run["tokens"], run["vocab_size"], compute)) == run["rung"]
 
 
 def fit(results: Path) -> None:
@@ -126,13 +146,13 @@ def fit(results: Path) -> None:
     print("|---|---|---|---|---|")
     for (corpus, seconds), runs in sorted(cells.items()):
         best = min(runs, key=lambda run: run["bits_per_byte"])
-        own = [run["bits_per_byte"] for run in runs if (run["shape_shift"], run["vocabulary_factor"]) == (0, 1)]
+        own = [run["bits_per_byte"] for run in runs if run["vocabulary_factor"] == 1 and is_chosen(run)]
         loses = f"{own[0] / best['bits_per_byte'] - 1:.1%}" if own else ""
         sizes = f"{best['layers']} x {best['width']}, {best['vocab_size']:,}"
         print(f"| {corpus} | {seconds:g} | {sizes} | {best['bits_per_byte']:.3f} | {loses} |")
     for rung in range(1, len(sizing.SHAPES)):
         fit_thresholds(rung, [[run for run in runs if run["vocabulary_factor"] == 1] for runs in cells.values()])
-    fit_vocabulary([[run for run in runs if run["shape_shift"] == 0] for runs in cells.values()])
+    fit_vocabulary(list(cells.values()))
 
 
 def fit_thresholds(rung: int, cells: list[list[Run]]) -> None:
@@ -161,15 +181,20 @@ def fit_thresholds(rung: int, cells: list[list[Run]]) -> None:
 
 
 def fit_vocabulary(cells: list[list[Run]]) -> None:
-    """One parabola through every cell's scores, against the logarithm of the factor."""
-    points = []
+    """A parabola through the scores against the factor's logarithm, for runs of few passes and of many."""
+    points = defaultdict(list)
     for runs in cells:
-        scores = {run["vocabulary_factor"]: math.log(run["bits_per_byte"]) for run in runs}
-        points += [(math.log(factor), found - scores[1]) for factor, found in scores.items() if 1 in scores]
-    if len({factor for factor, _ in points}) >= 3:
-        curve, slope, _ = np.polyfit(np.array(points)[:, 0], np.array(points)[:, 1], deg=2)
+        unmoved = {run["rung"]: run for run in runs if run["vocabulary_factor"] == 1}
+        for run in runs:
+            if run["vocabulary_factor"] != 1 and (own := unmoved.get(run["rung"])):
+                passes = own["steps"] * own["batch_size"] * own["context"] / own["tokens"]
+                point = math.log(run["vocabulary_factor"]), math.log(run["bits_per_byte"] / own["bits_per_byte"])
+                points["many" if passes > sizing.MOST_COUNTED_PASSES**0.5 else "few"].append(point)
+    for name, found in points.items():
+        factors, losses = np.array(found).T
+        curve, slope = np.linalg.lstsq(np.stack((factors**2, factors), axis=1), losses)[0]
         best = f"{math.exp(-slope / (2 * curve)):.2f}" if curve > 0 else "outside those tried"
-        print(f"The best factor on the vocabulary is {best}")
+        print(f"With {name} passes, the best factor on the vocabulary is {best}")
 
 
 def main() -> None:

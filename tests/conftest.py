@@ -65,7 +65,8 @@ def book(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(book, tmp_path_factory):
     """A real run with a window of 32 tokens. Tests must leave it as it is."""
-    return hf_tinygpt.train(book, out=tmp_path_factory.mktemp("trained"), steps=120, context=32, device="cpu")
+    out = tmp_path_factory.mktemp("trained")
+    return hf_tinygpt.train(book, out=out, steps=120, context=32, width=128, device="cpu")
 
 
 @pytest.fixture(scope="session")
@@ -78,7 +79,7 @@ def instructions(tmp_path_factory):
 @pytest.fixture(scope="session")
 def assistant(trained, instructions, tmp_path_factory):
     """`trained`, fine-tuned to answer `questions`. Tests must leave it as it is."""
-    return hf_tinygpt.train(instructions, base=trained.out, out=tmp_path_factory.mktemp("assistant"), steps=150)
+    return hf_tinygpt.train(instructions, base=trained.out, out=tmp_path_factory.mktemp("assistant"), steps=200)
 
 
 @pytest.fixture

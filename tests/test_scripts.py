@@ -106,7 +106,7 @@ def test_the_command_benchmark_runs_each_job_both_ways(book, monkeypatch, capsys
 def test_the_sizing_fit_finds_a_planted_threshold_and_vocabulary(tmp_path, capsys):
     def run(steps, rung, factor, score):
         sizes = {"layers": rung + 1, "width": 8, "vocab_size": 300, "steps": steps, "tokens": 10**6, "rung": rung}
-        moves = {"shape_shift": rung, "vocabulary_factor": factor}
+        moves = {"vocabulary_factor": factor, "speed": [1e11, 1e10], "batch_size": 1, "context": 1}
         return json.dumps({"corpus": "a", "seconds": steps, **sizes, **moves, "bits_per_byte": score})
 
     runs = []

@@ -1,7 +1,6 @@
 """Choose the vocabulary, the model's size and the regularisation from the amount of text and the budget.
 
-The constants were tuned on English, Russian, Chinese and Python text of 5 kB to 9 MB, in runs of 2 seconds to
-2 minutes on two CPU cores. The three largest shapes extend that trend, and are not tuned.
+scripts/fit_sizing.py fits the thresholds, the vocabulary and the step's costs; docs/benchmarks.md says on what.
 """
 
 import dataclasses
@@ -25,16 +24,17 @@ class Shape(NamedTuple):
     batch_size: int
     min_steps: int = 0  # with fewer steps, the shape before it learns more in the same time
     min_tokens: int = 0  # with less text, the shape before it generalises as well
+    min_given_steps: int = 0  # the same for a run by steps, which loses no steps by being larger
 
 
 SHAPES = (
-    Shape(1, 64, 64, 16, min_steps=0, min_tokens=0),
-    Shape(1, 128, 64, 16, min_steps=300, min_tokens=0),
-    Shape(2, 128, 128, 12, min_steps=800, min_tokens=50_000),
-    Shape(3, 160, 128, 16, min_steps=1800, min_tokens=200_000),
-    Shape(4, 224, 128, 24, min_steps=3000, min_tokens=1_000_000),
-    Shape(6, 384, 256, 32, min_steps=3500, min_tokens=3_000_000),
-    Shape(8, 512, 512, 16, min_steps=10_000, min_tokens=10_000_000),
+    Shape(1, 64, 64, 16, min_steps=0, min_tokens=0, min_given_steps=0),
+    Shape(1, 128, 64, 16, min_steps=200, min_tokens=0, min_given_steps=200),
+    Shape(2, 128, 128, 12, min_steps=800, min_tokens=0, min_given_steps=250),
+    Shape(3, 160, 128, 16, min_steps=1800, min_tokens=200_000, min_given_steps=1000),
+    Shape(4, 224, 128, 24, min_steps=3000, min_tokens=1_000_000, min_given_steps=2000),
+    Shape(6, 384, 256, 32, min_steps=3500, min_tokens=3_000_000, min_given_steps=3500),
+    Shape(8, 512, 512, 16, min_steps=10_000, min_tokens=10_000_000, min_given_steps=10_000),
 )
 HEAD_SIZE = 32
 SAMPLE_TEMPERATURE = 0.8
@@ -49,7 +49,7 @@ STEP_COSTS = (0.001, 1.3, 280.0, 12.0)  # seconds for each of `step_terms`
 
 # For a first estimate, before there is a tokenizer.
 TYPICAL_BYTES_PER_TOKEN, TYPICAL_VOCABULARY = 2.7, 1536
-MAX_VOCABULARY = 16_384
+MERGES_PER_ROOT_BYTE, MOST_COUNTED_PASSES, MAX_VOCABULARY = 3.0, 9.0, 16_384
 WORD_LIKE_CHARACTERS = 16  # documents that are shorter on average
 
 
@@ -107,8 +107,8 @@ def step_terms(shape: Shape, vocab_size: int, speed: Speed) -> tuple[float, ...]
 def make_plan(options: TrainOptions, tokens: int, vocab_size: int, compute: Compute | None) -> Plan:
     """The largest shape that both the budget and the text can fill. A run by steps does not depend on the machine."""
     for shape in reversed(SHAPES):
-        adapted = _adapt(shape, options, tokens)
-        if tokens >= shape.min_tokens and _affordable_steps(adapted, options, vocab_size, compute) >= shape.min_steps:
+        steps = _affordable_steps(_adapt(shape, options, tokens), options, vocab_size, compute)
+        if tokens >= shape.min_tokens and steps >= (shape.min_steps if compute else shape.min_given_steps):
             break
     return plan_for(shape, options, tokens, vocab_size, compute)
 
@@ -183,8 +183,8 @@ def expected_bytes(options: TrainOptions, text_bytes: int, vocab_size: int | Non
 
 def choose_vocab_size(text: Text, text_bytes: int, bytes_to_read: int) -> int:
     """Longer tokens get through more text in the time, but rare ones overfit once the text is read many times."""
-    passes = min(4.0, max(1.0, bytes_to_read / text_bytes))
-    merges = 1.6 * math.sqrt(min(text_bytes, bytes_to_read) / passes)
+    passes = min(MOST_COUNTED_PASSES, max(1.0, bytes_to_read / text_bytes))
+    merges = MERGES_PER_ROOT_BYTE * math.sqrt(min(text_bytes, bytes_to_read) / passes)
     # Outside ASCII, a common character takes a merge of its own before it is even one token.
     counts = Counter("".join(text.passages(min(200_000, max(1000, bytes_to_read // 3)))))
     characters = sum(not character.isascii() and count >= 8 for character, count in counts.items())

@@ -66,7 +66,7 @@ def assert_the_printed_command_is_greedy_like_the_source(result, model, tokenize
     suppressed = [*(model.generation_config.suppress_tokens or ()), *spare] or None
     ours = model.generate(prompt["input_ids"], do_sample=False, max_new_tokens=count, suppress_tokens=suppressed)
     expected = tokenizer.decode(ours[0], skip_special_tokens=True)
-    for _ in range(8):  # on a busy machine, llama.cpp can exit before its logging thread has printed everything
+    for _ in range(40):  # on a busy machine, llama.cpp can exit before its logging thread has printed everything
         printed = llama_cpp(*words, "--temp", 0)
         endings = (expected + "\n\n", expected + " [end of text]\n\n\n")
         if printed in endings or not any(whole.startswith(printed) for whole in endings):

@@ -238,7 +238,12 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path, capsys):
     shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "_run" / "unfinished")
     result = train(texts=[prose(3000)], out=tmp_path, steps=30, tokenizer="char", width=8, layers=1, device="cpu")
     assert "Resuming from step 20" in capsys.readouterr().err
-    assert result.metrics["loss"] == pytest.approx(2.8658, rel=1e-3)
+    # The next step's figures depend on the stored weights, tokenizer and plan, and not on how the optimizer is tuned.
+    first = json.loads((tmp_path / "_run" / "metrics.jsonl").read_text().splitlines()[0])
+    assert [first[name] for name in ("step", "loss", "lr", "grad_norm")] == pytest.approx(
+        [21, 3.024131, 0.0138889, 0.359411], rel=1e-5
+    )
+    assert result.metrics["loss"] < first["loss"]
 
 
 # Each trial is a fork of one process that has done the imports, killed for real just before one of its file operations.

@@ -6,12 +6,13 @@ from hf_tinygpt import TinyGPTConfig
 from hf_tinygpt.text.encoding import TokenStream
 from hf_tinygpt.text.store import Text
 from hf_tinygpt.text.tokenizer import train_characters
+from hf_tinygpt.training.budget import Speed
 from hf_tinygpt.training.options import TrainOptions
 from hf_tinygpt.training.sizing import Compute, choose_vocab_size, make_plan
 from hf_tinygpt.training.windows import WindowDataset
 from support import prose
 
-LAPTOP = 2e11
+LAPTOP = Speed(flops=2e11, elements=1e10)
 sizes = st.floats(1.5, 9).map(lambda exponent: int(10**exponent))
 budgets = st.floats(-1, 5).map(lambda exponent: 10**exponent)
 
