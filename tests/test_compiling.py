@@ -78,6 +78,16 @@ def test_compiled_tokens_are_the_plain_ones_and_the_code_is_reused(preset, cache
     assert "built again" in capsys.readouterr().err
 
 
+def test_models_that_differ_only_in_their_head_do_not_share_code(monkeypatch):
+    monkeypatch.setattr(native, "_programs", {})
+    monkeypatch.setattr(native.NativeStep, "_fastest_program", lambda *given: mock.Mock())
+    for activation in (torch.nn.Tanh(), torch.nn.ReLU(), torch.nn.ReLU()):
+        model = tiny_model()
+        model.lm_head = torch.nn.Sequential(activation, model.lm_head)
+        compile_model(model)
+    assert len(native._programs) == 2
+
+
 def test_without_a_compiler_the_command_says_so_and_generates(trained, tinygpt, tmp_path):
     words = ["generate", str(trained.out), "--seed", "1", "--device", "cpu"]
     script = f"import sys; sys.stderr = sys.stdout; import hf_tinygpt.cli as c; c.main({[*words, '--compile']})"

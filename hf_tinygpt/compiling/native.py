@@ -43,11 +43,14 @@ class NativeStep(Step):
 
     def _describe(self) -> str:
         """All that the code takes from the model. A module's attributes count, since users change them by hand."""
-        decoder, config = self.model.model, self.model.config
+        config, simple = self.model.config, (int, float, str, tuple, bool)
         modules = [
-            (type(module), [item for item in vars(module).items() if type(item[1]) in (int, float, str, tuple)])
-            for module in decoder.modules()
-            if module is not decoder
+            (
+                type(module),
+                [(k, v) for k, v in vars(module).items() if type(v) in simple and k[0] != "_" and k != "training"],
+            )
+            for _, module in self.model.named_modules(remove_duplicate=False)
+            if not isinstance(module, transformers.PreTrainedModel)  # those hold the name of their folder
         ]
         tensors = [(each.shape, each.stride(), each.dtype) for each in self.inputs]
         switches = (config.embedding_scale, config.hidden_act, torch.get_num_threads())

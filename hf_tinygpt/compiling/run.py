@@ -45,6 +45,8 @@ def compiled_step(model: Any, rows: int) -> Step | None:
             return GraphedStep(model, rows)
         if model.device.type == "cpu" and rows == 1 and model.config.max_position_embeddings >= SHORTEST_WINDOW:
             return NativeStep(model)
+    except torch.OutOfMemoryError:
+        pass  # a graph holds the whole window, and the plain step only what this call needs
     except Exception as error:  # the compiler's errors have no common class
         _decline(model, (str(error).strip() or type(error).__name__).splitlines()[0])
     return None

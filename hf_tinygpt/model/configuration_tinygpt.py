@@ -195,9 +195,8 @@ class TinyGPTConfig(PreTrainedConfig):
 
     def check_switches(self) -> None:
         """Raise a `ValueError` that names the field if these values cannot make a model."""
-        self._check_sizes(_GIVEN_SIZES + _DERIVED_SIZES + ("window_step",))
-        window = self.max_position_embeddings
-        self._require("window_step", self.window_step <= window, f"at most max_position_embeddings={window}")
+        self._check_sizes(_GIVEN_SIZES + _DERIVED_SIZES)
+        self.check_window_step()
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
         for name in _SCALES:
@@ -224,6 +223,10 @@ class TinyGPTConfig(PreTrainedConfig):
                 _is_number(theta) and theta > 0 and rope == {"rope_type": "default", "rope_theta": theta},
                 "{'rope_type': 'default', 'rope_theta': a positive number}",
             )
+
+    def check_window_step(self) -> None:
+        step, window = self.window_step, self.max_position_embeddings
+        self._require("window_step", _is_integer(step) and 1 <= step <= window, f"from 1 to the window, {window}")
 
     def _check_format(self) -> None:
         self._check_sizes(("format_version",))

@@ -47,7 +47,7 @@ class Stops:
         if self.end_tokens:
             ended = [was or token in self.end_tokens for was, [token] in zip(ended, tokens.tolist(), strict=True)]
         for criterion in self.others:
-            verdicts = torch.as_tensor(criterion(input_ids, None)).expand(len(ended)).tolist()
+            verdicts = torch.as_tensor(criterion(input_ids, None)).flatten().expand(len(ended)).tolist()
             ended = [was or bool(now) for was, now in zip(ended, verdicts, strict=True)]
         if ended != self.ended:
             self.ended, self.padded_rows = ended, torch.tensor(ended, device=tokens.device)[:, None]

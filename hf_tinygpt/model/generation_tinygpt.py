@@ -122,6 +122,7 @@ class TinyGPTGenerationMixin(GenerationMixin):
         **kwargs: Any,
     ) -> Any:
         """The library's `generate`, at any length. Sampling draws from the whole softmax unless `top_k` is set."""
+        self.config.check_window_step()  # users set it on a loaded model
         kwargs = dict(**dict(zip(LATER_PARAMETERS[: len(args)], args, strict=True)), **kwargs)
         settings = self._merged_settings(generation_config, kwargs)
         if inputs is None:

@@ -19,6 +19,7 @@ from transformers.utils.output_capturing import capture_outputs
 from .kernels_tinygpt import Call, linear_into
 
 KNOWN_CODE = (f"{__name__.rpartition('.')[0]}.", "torch.nn.modules.", type(ACT2FN).__module__)
+KNOWN_WRAPPERS = (*KNOWN_CODE, "transformers.")
 REPLACEABLE_METHODS = ("forward", "prepare_inputs_for_generation")  # Accelerate and PEFT set them on the object
 
 # Where one of these returns its input's memory, it has changed nothing.
@@ -32,7 +33,8 @@ def can_replay(model: PreTrainedModel) -> bool:
 
     In half precision, the order of the sums would show in the tokens.
     """
-    device = model.device
+    device, modules = model.device, [module for _, module in model.named_modules(remove_duplicate=False)]
+    caching = [module.layer_idx for module in modules if "layer_idx" in vars(module)]
     return (
         model.config._attn_implementation == "sdpa"
         and getattr(model.config, "is_causal", True)
@@ -40,7 +42,8 @@ def can_replay(model: PreTrainedModel) -> bool:
         and not torch.is_autocast_enabled(device.type)
         and not torch.compiler.is_compiling()
         and not _has_hooks(register_module_forward_hook, register_module_forward_pre_hook)
-        and all(map(_is_plain, model.modules()))
+        and all(map(_is_plain, modules))
+        and len(set(caching)) == len(caching)  # a block that is used twice would overwrite its own keys
         and all(type(each) is nn.Parameter and each.itemsize >= 4 for each in model.parameters())
     )
 
@@ -49,10 +52,20 @@ def _is_plain(module: nn.Module) -> bool:
     own, kind = vars(module), type(module)
     return (
         kind.__module__.startswith(KNOWN_CODE)
-        and str(getattr(kind.forward, "__module__", "")).startswith(KNOWN_CODE)
-        and own.keys().isdisjoint(REPLACEABLE_METHODS)
+        and all(_is_original(module, name) for name in REPLACEABLE_METHODS if hasattr(kind, name))
+        and own.get("_compiled_call_impl") is None  # `module.compile()` leaves no other trace
         and not (module.training and (own.get("p") or own.get("attention_dropout")))
         and not _has_hooks(module.register_forward_hook, module.register_forward_pre_hook)
+    )
+
+
+def _is_original(module: nn.Module, name: str) -> bool:
+    """By where its code was written: `functools.wraps` makes a patch claim the original's `__module__`."""
+    method = getattr(module, name)
+    function = getattr(method, "__func__", None)
+    written_in = getattr(function, "__globals__", {}).get("__name__", "")
+    return (
+        function is getattr(type(module), name) and method.__self__ is module and written_in.startswith(KNOWN_WRAPPERS)
     )
 
 

@@ -24,7 +24,7 @@ from .embedding_start import start_embeddings
 from .finetuning import finetuning_bytes, plan_finetuning
 from .inputs import Inputs
 from .memory import check_memory
-from .model_config import build_config, matrix_parameters
+from .model_config import build_config, is_modern, matrix_parameters
 from .options import TrainOptions
 from .precision import choose_precision
 from .processes import Processes
@@ -87,6 +87,8 @@ def new_job(inputs: Inputs, clock: Clock, processes: Processes, cache: Path) -> 
 
 def resumed_job(inputs: Inputs, checkpoint: dict[str, Any], processes: Processes, cache: Path) -> Job:
     plan, untimed = Plan(**checkpoint["plan"]), Clock(0, None)
+    if plan.precision == "bf16":  # this may be another device
+        plan = dataclasses.replace(plan, precision=choose_precision(inputs.options.precision, processes.device, True))
     if plan.batch_size % processes.count:
         raise InputError(f"This run's batch of {plan.batch_size} cannot be shared by {processes.count} processes.")
     options = dataclasses.replace(plan.pin(inputs.options), **checkpoint["options"])
@@ -189,7 +191,7 @@ def _assemble(
         assert config is not None
         check_memory(config, copies * matrix_parameters(config), copies * matrix_parameters(config), *batch, device)
         model = _new_model(config, material.tokenizer, options.seed)
-        if options.preset == "modern" and isinstance(material, Corpus) and not checkpoint:  # others start as published
+        if is_modern(options.preset, vars(config)) and isinstance(material, Corpus) and not checkpoint:
             start_embeddings(model.model.embed_tokens.weight, material.training.ids, config.initializer_range)
     return Job(
         model, material, plan, options, processes.count, base.new_rows if base else range(0), beginning, checkpoint

@@ -25,7 +25,7 @@ from .lora import DEFAULT_RANK, adapted
 from .loss import leaner_loss
 from .memory import keeping_freed_memory
 from .optimizer import MuonAdamW
-from .precision import DTYPES, autocast, repays_compiling, suitable_attention
+from .precision import DTYPES, CompiledForward, autocast, repays_compiling, suitable_attention
 from .processes import Processes
 from .progress import Progress
 from .schedule import Schedule
@@ -44,12 +44,14 @@ class OneDeviceArguments(TrainingArguments):
 class LeanTrainer(Trainer):
     after_step: Callable[[dict[str, float]], bool]
     precision: str
-    prepare_forward: Callable[[Any], Any]
+    compiled: CompiledForward | None = None
 
     def compute_loss(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
         # Trainer's own switches for these two would set Accelerate's state, for the rest of the process.
         with autocast(self.precision, self.args.device):
-            return super().compute_loss(self.prepare_forward(model), *arguments, **keywords)
+            return super().compute_loss(
+                functools.partial(self.compiled, model) if self.compiled else model, *arguments, **keywords
+            )
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         # Trainer would count the parameters again at every step, for a figure that nothing here reads.
@@ -99,6 +101,12 @@ def fit(
             copy_into(job.trained_parameters(), resumed.pop("weights"))
             optimizer.load_state_dict(resumed.pop("optimizer"))
         trainer = _make_trainer(job, optimizer, schedule)
+        # Conversations come in every length, and each would be compiled anew.
+        seconds = processes.from_first(clock.left) if clock.budget else None
+        if isinstance(job.material, Corpus) and repays_compiling(
+            model.device, seconds, plan.max_steps - job.first_step
+        ):
+            trainer.compiled = CompiledForward()
         if processes.is_first:
             progress = Progress(metrics_file, clock, job.first_step, plan.expected_steps, options.quiet)
             open_files.callback(progress.close)
@@ -173,9 +181,6 @@ def _make_trainer(job: Job, optimizer: torch.optim.Optimizer, schedule: Schedule
         optimizers=(optimizer, LambdaLR(optimizer, lambda step: schedule(job.first_step + step))),
     )
     trainer.precision = plan.precision
-    # Conversations come in every length, and each would be compiled anew.
-    compiles = isinstance(job.material, Corpus) and repays_compiling(job.model.device, options.seconds, plan.max_steps)
-    trainer.prepare_forward = functools.cache(torch.compile) if compiles else lambda model: model
     trainer.remove_callback(PrinterCallback)
     # It would collect the whole process's garbage, which takes as long as a dozen small steps, and free nothing.
     trainer.accelerator.free_memory = lambda: None

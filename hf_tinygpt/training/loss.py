@@ -18,8 +18,11 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
         chances, counted, columns = logits.softmax(-1), (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
         of_targets = chances.gather(1, columns).float()
-        context.save_for_backward(chances.scatter_(1, columns, (of_targets - 1).to(chances.dtype)), counted)
-        return -(of_targets.clamp(min=torch.finfo(torch.float32).tiny).log() * counted).sum()
+        # Near 1, a chance in bfloat16 has no digits left for its distance from 1.
+        of_others = chances.scatter_(1, columns, 0).sum(dim=1, keepdim=True)
+        context.save_for_backward(chances.scatter_(1, columns, -of_others), counted)
+        unlikely = of_targets.clamp(min=torch.finfo(torch.float32).tiny).log()
+        return -(torch.where(of_targets > 0.5, (-of_others.float()).log1p(), unlikely) * counted).sum()
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:

@@ -36,8 +36,12 @@ def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any
 
     _check_agreement(options, fields)
     sizes = {option: fields.pop(field) for option, field in FIELD_OF_OPTION.items() if field in fields}
-    if "model_type" in fields and options.context not in (None, sizes.get("context")):
-        fields.pop("window_step", None)  # it was made for the saved model's window
+    if (
+        "model_type" in fields
+        and options.context not in (None, sizes.get("context"))
+        and fields.get("window_step", 1) != 1
+    ):
+        del fields["window_step"]  # it was made for the saved model's window
     if options.tokenizer != "bpe":
         sizes.pop("vocab_size", None)
     switches = {name: value for name, value in fields.items() if name not in _NOT_SWITCHES}
@@ -64,6 +68,11 @@ def _check_agreement(options: TrainOptions, fields: dict[str, Any]) -> None:
         raise InputError(f"{source} sets num_key_value_heads. Give --heads too, as a multiple of it.")
 
 
+def is_modern(preset: str, fields: dict[str, Any]) -> bool:
+    """A saved config of a tutorial's model comes with the default preset, and is told by its table of positions."""
+    return preset == "modern" and fields.get("position_embedding_type", "rotary") == "rotary"
+
+
 def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TinyGPTConfig:
     sizes = {field: getattr(sized, option) for option, field in FIELD_OF_OPTION.items()}
     tokenizer_fields = {
@@ -72,7 +81,7 @@ def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTr
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.pad_token_id,
     }
-    stepped = sized.preset == "modern" and (sized.context or 0) >= SHORTEST_STEPPED_WINDOW
+    stepped = is_modern(sized.preset, switches) and (sized.context or 0) >= SHORTEST_STEPPED_WINDOW
     window = {"window_step": (sized.context or 0) // STEPS_IN_WINDOW if stepped else 1}
     try:
         config = TinyGPTConfig.from_preset(sized.preset, **window | switches | sizes | tokenizer_fields)

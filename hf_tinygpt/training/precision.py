@@ -15,6 +15,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..errors import InputError
 from ..model.kernels_tinygpt import processor_facts
+from ..terminal import say
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 ATTENTION = "hf_tinygpt_cpu_sdpa"
@@ -25,13 +26,14 @@ COMPILED_FROM_SECONDS, COMPILED_FROM_STEPS = 300, 30_000  # an estimate of what 
 def choose_precision(given: str | None, device: torch.device, timed: bool) -> str:
     """bfloat16 where the hardware has it. A CPU run by steps keeps float32, to be alike on every machine."""
     if device.type == "cuda":
-        supported = torch.cuda.is_bf16_supported(including_emulation=False)
-        if given == "bf16" and not supported:
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if given == "bf16" and not native:
             raise InputError("--precision bf16 needs a GPU that has bfloat16, and this one does not. Use f32.")
     else:
-        facts = processor_facts()
-        supported = device.type == "cpu" and timed and any(map(facts.get, ("avx512_bf16", "amx_bf16")))
-    return given or ("bf16" if supported else "f32")
+        native = device.type == "cpu" and any(map(processor_facts().get, ("avx512_bf16", "amx_bf16")))
+        if given == "bf16" and not native:
+            say("Warning: this device is not known to have bfloat16, so --precision bf16 may be far slower than f32.")
+    return given or ("bf16" if native and (timed or device.type == "cuda") else "f32")
 
 
 def repays_compiling(device: torch.device, seconds: float | None, steps: int) -> bool:
@@ -41,6 +43,24 @@ def repays_compiling(device: torch.device, seconds: float | None, steps: int) ->
         return False
     has_tools = importlib.util.find_spec("triton") and (shutil.which("gcc") or shutil.which("clang"))
     return bool(has_tools) and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+class CompiledForward:
+    """Calls a model through `torch.compile`, or plainly once that has failed: a run must not end for want of a tool."""
+
+    def __init__(self) -> None:
+        self.compiled: Any = None
+
+    def __call__(self, model: Any, **inputs: Any) -> Any:
+        if self.compiled is not None:
+            return self.compiled(**inputs)
+        try:
+            self.compiled = torch.compile(model)
+            return self.compiled(**inputs)
+        except Exception as error:  # the compiler's errors have no common class; the model's own will come again
+            say(f"Warning: training without compiled code, since compiling failed with {type(error).__name__}.")
+            self.compiled = model
+            return model(**inputs)
 
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """The faster loop against the library's own, which `return_dict_in_generate` selects."""
 
 import copy
+import functools
 import threading
 
 import pytest
@@ -203,6 +204,8 @@ CHANGES = {
     "global hook": lambda model: nn.modules.module.register_module_forward_hook(double_output),
     "patched forward": lambda model: setattr(model.model.norm, "forward", torch.tanh),
     "subclass": lambda model: setattr(model.model.layers[0].mlp.up_proj, "__class__", Doubled),
+    "compiled layer": lambda model: model.model.layers[0].compile(backend="eager", disable=True),
+    "block used twice": lambda model: model.model.layers.__setitem__(1, model.model.layers[0]),
     "dropout": lambda model: model.train(),
     "half precision": lambda model: model.bfloat16(),
     "eager attention": lambda model: model.set_attn_implementation("eager"),
@@ -218,6 +221,30 @@ def test_a_changed_model_goes_to_the_librarys_loop(change, fast_calls):
     finally:
         getattr(handle, "remove", lambda: None)()
     assert not fast_calls
+
+
+def test_a_patched_class_goes_to_the_librarys_loop_and_a_restored_method_comes_back(fast_calls, monkeypatch):
+    model = tiny_model()
+    model.forward = model.forward  # as PEFT and Accelerate leave it
+    model.generate(random_ids(1, 3), max_new_tokens=2)
+    assert len(fast_calls) == 1
+    forward = type(model).forward
+    monkeypatch.setattr(type(model), "forward", functools.wraps(forward)(lambda *a, **k: forward(*a, **k)))
+    tiny_model().generate(random_ids(1, 3), max_new_tokens=2)
+    assert len(fast_calls) == 1
+
+
+def test_a_criterion_may_answer_in_a_column():
+    criteria = StoppingCriteriaList([lambda ids, scores: ids[:, -1:] < 9])
+    assert_both_loops_agree(tiny_model(), random_ids(1, 3), stopping_criteria=criteria, do_sample=True)
+
+
+@pytest.mark.parametrize("step", [0, 33, 2.0])
+def test_an_impossible_step_is_named_before_the_first_token(step):
+    model = tiny_model()
+    model.config.window_step = step
+    with pytest.raises(ValueError, match=r"window_step=.* from 1 to the window, 32"):
+        model.generate(random_ids(1, 3), max_new_tokens=1)
 
 
 def test_a_mask_that_the_library_guesses_is_followed():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from hf_tinygpt import InputError, train
 from hf_tinygpt.training import loop, precision
 from hf_tinygpt.training.embedding_start import start_embeddings
 from hf_tinygpt.training.loss import leaner_loss, next_token_loss
+from hf_tinygpt.training.progress import Progress
 from support import NO_DROPOUT, PRESETS, assert_same_weights, padded, random_ids, tiny_model
 
 CPU = torch.device("cpu")
@@ -35,6 +37,16 @@ def test_a_very_unlikely_target_has_a_finite_loss_and_nan_stays_nan():
     logits, targets = torch.tensor([[[0.0, 500.0]]]), torch.tensor([[0]])
     assert next_token_loss(logits, shift_labels=targets).isfinite()
     assert next_token_loss(logits * torch.nan, shift_labels=targets).isnan()
+
+
+@pytest.mark.parametrize("lead", [6.0, 9.0, 15.0])
+def test_a_confident_target_keeps_its_loss_and_gradient_in_bfloat16(lead):
+    logits, targets = torch.tensor([[[lead, 0.0, -1.0]]], dtype=torch.float64, requires_grad=True), torch.tensor([[0]])
+    results = [
+        (loss.double(), *torch.autograd.grad(loss, logits))
+        for loss in (next_token_loss(logits.bfloat16(), shift_labels=targets), -logits.log_softmax(-1)[0, 0, 0])
+    ]
+    torch.testing.assert_close(*results, atol=0, rtol=0.02)
 
 
 def models():
@@ -86,7 +98,7 @@ def test_a_run_in_bfloat16_learns_as_well_repeats_and_saves_float32(book, tmp_pa
     assert "hf_tinygpt_cpu" not in json.dumps(vars(first.model.config), default=str)
 
 
-def test_a_compiled_run_traces_once_and_matches_the_plain_one(book, monkeypatch):
+def test_a_compiled_run_traces_once_and_matches_the_plain_one(book, monkeypatch, capsys):
     options, graphs, compile = (
         {"steps": 20, "width": 16, "layers": 1, "device": "cpu", "quiet": True},
         [],
@@ -101,6 +113,28 @@ def test_a_compiled_run_traces_once_and_matches_the_plain_one(book, monkeypatch)
     )
     assert train(book, **options).metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=1e-3)
     assert len(graphs) == 1
+    monkeypatch.setattr(torch, "compile", lambda model: compile(model, backend=lambda *given: 1 / 0))
+    torch.compiler.reset()
+    assert train(book, **options).metrics["loss"] == pytest.approx(plain.metrics["loss"], rel=1e-3)
+    assert "training without compiled code" in capsys.readouterr().err
+
+
+def test_a_run_resumes_in_float32_where_there_is_no_bfloat16(book, tmp_path, monkeypatch):
+    options = {"out": tmp_path, "time": 600, "width": 8, "layers": 1, "max_characters": 1000, "device": "cpu"}
+    monkeypatch.setattr(precision, "processor_facts", lambda: {"avx512_bf16": True})
+    with monkeypatch.context() as patches:
+        patches.setattr(Progress, "add", lambda *given: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            train(book, **options)
+    monkeypatch.setattr(precision, "processor_facts", dict)
+    assert "--precision f32" in train(book, **options).command
+
+
+@pytest.mark.parametrize(("preset", "steps"), [("modern", [16, 32]), ("lecture", [1, 1])])
+def test_only_modern_models_move_their_window_in_steps(preset, steps, book, tmp_path):
+    first = train(book, out=tmp_path, steps=1, preset=preset, context=64, quiet=True)
+    second = train(book, steps=1, config=tmp_path / "config.json", context=128, quiet=True)
+    assert [run.model.config.window_step for run in (first, second)] == steps
 
 
 @pytest.mark.parametrize("length", [3000, 600_000])
