@@ -47,11 +47,10 @@ class LeanTrainer(Trainer):
     compiled: CompiledForward | None = None
 
     def compute_loss(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        forward: Any = functools.partial(self.compiled, model) if self.compiled else model
         # Trainer's own switches for these two would set Accelerate's state, for the rest of the process.
         with autocast(self.precision, self.args.device):
-            return super().compute_loss(
-                functools.partial(self.compiled, model) if self.compiled else model, *arguments, **keywords
-            )
+            return super().compute_loss(forward, *arguments, **keywords)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         # Trainer would count the parameters again at every step, for a figure that nothing here reads.
