@@ -1,4 +1,4 @@
-"""Linear layers for inference, by the fastest of PyTorch's routes.
+"""Linear layers and attention for inference, by the fastest of PyTorch's routes.
 
 On an AMD processor, MKL multiplies a few rows on one core only, and many rows at half of oneDNN's speed. Everywhere
 else the plain route is taken.
@@ -77,6 +77,44 @@ def _by_blocks_of_weight(result: Tensor, inputs: Tensor, weight: Tensor, bias: T
     elif rows > 1:
         calls.append(functools.partial(result.copy_, product.t()))
     return calls
+
+
+def attention_into(
+    result: Tensor,
+    length: list[int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    scale: float,
+    enable_gqa: bool = False,
+    **unused: Any,  # there is no dropout, and one query is causal as it is
+) -> Call:
+    """A call that attends from one new token in each row to the first `length[0]` slots, whatever that then is."""
+    attention = functional.scaled_dot_product_attention
+
+    def fused() -> None:
+        [used] = length
+        keys, values = key.narrow(2, 0, used), value.narrow(2, 0, used)
+        mask = None if attn_mask is None else attn_mask.narrow(3, 0, used)
+        result.copy_(attention(query, keys, values, mask, scale=scale, enable_gqa=enable_gqa))
+
+    if len(query) <= FEW_ROWS or not (_is_slow_in_mkl(key) and value.is_contiguous()):
+        return fused
+
+    queries, factor = torch.empty_like(result), query.new_tensor(scale)
+    keys, values = key.flatten(0, 1).mT, value.flatten(0, 1)
+    grouped_queries, grouped_result = (each.view(len(keys), -1, key.shape[3]) for each in (queries, result))
+
+    def by_products() -> None:
+        [used] = length
+        torch.mul(query, factor, out=queries)
+        scores = torch.bmm(grouped_queries, keys.narrow(2, 0, used))
+        if attn_mask is not None:
+            scores.unflatten(0, key.shape[:2]).add_(attn_mask.narrow(3, 0, used))
+        torch.bmm(scores.softmax(2), values.narrow(1, 0, used), out=grouped_result)
+
+    return by_products
 
 
 class _OneDNNLinear(TorchFunctionMode):

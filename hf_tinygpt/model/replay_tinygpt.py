@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.utils.output_capturing import capture_outputs
 
-from .kernels_tinygpt import Call, linear_into
+from .kernels_tinygpt import Call, attention_into, linear_into
 
 KNOWN_CODE = (f"{__name__.rpartition('.')[0]}.", "torch.nn.modules.", type(ACT2FN).__module__)
 KNOWN_WRAPPERS = (*KNOWN_CODE, "transformers.")
@@ -103,7 +103,7 @@ class Recording(TorchFunctionMode):
         name, kwargs = func.__name__, kwargs or {}
         if name == "scaled_dot_product_attention":
             result = args[0].new_empty(args[0].shape)
-            self.calls.append(_attention_into(result, self.length, *args, **kwargs))
+            self.calls.append(attention_into(result, self.length, *args, **kwargs))
             self.calls[-1]()
             return result
         result = func(*args, **kwargs)
@@ -117,28 +117,6 @@ class Recording(TorchFunctionMode):
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-
-
-def _attention_into(
-    result: Tensor,
-    length: list[int],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    scale: float,
-    enable_gqa: bool = False,
-    **unused: Any,  # there is no dropout, and one query is causal as it is
-) -> Call:
-    attention = nn.functional.scaled_dot_product_attention
-
-    def attend() -> None:
-        [used] = length
-        keys, values = key.narrow(2, 0, used), value.narrow(2, 0, used)
-        mask = None if attn_mask is None else attn_mask.narrow(3, 0, used)
-        result.copy_(attention(query, keys, values, mask, scale=scale, enable_gqa=enable_gqa))
-
-    return attend
 
 
 def _writing_into(result: Tensor, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Call]:

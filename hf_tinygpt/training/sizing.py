@@ -31,11 +31,11 @@ SHAPES = (
     Shape(1, 64, 64, 16, min_steps=0, min_tokens=0, min_given_steps=0),
     Shape(1, 128, 64, 16, min_steps=200, min_tokens=0, min_given_steps=200),
     Shape(2, 128, 128, 12, min_steps=400, min_tokens=0, min_given_steps=250),
-    Shape(3, 160, 128, 16, min_steps=900, min_tokens=15_000, min_given_steps=900),
-    Shape(4, 224, 128, 24, min_steps=1300, min_tokens=300_000, min_given_steps=1500),
-    Shape(6, 288, 256, 16, min_steps=2000, min_tokens=1_000_000, min_given_steps=2500),
-    Shape(6, 384, 256, 32, min_steps=3500, min_tokens=3_000_000, min_given_steps=3500),
-    Shape(8, 512, 512, 16, min_steps=10_000, min_tokens=10_000_000, min_given_steps=10_000),
+    Shape(3, 160, 128, 16, min_steps=800, min_tokens=15_000, min_given_steps=900),
+    Shape(4, 224, 128, 24, min_steps=1500, min_tokens=300_000, min_given_steps=1500),
+    Shape(6, 288, 256, 16, min_steps=1300, min_tokens=1_000_000, min_given_steps=2500),
+    Shape(6, 384, 256, 32, min_steps=2500, min_tokens=3_000_000, min_given_steps=3500),
+    Shape(8, 512, 512, 16, min_steps=5000, min_tokens=10_000_000, min_given_steps=10_000),
 )
 HEAD_SIZE = 32
 SAMPLE_TEMPERATURE = 0.8

@@ -148,6 +148,15 @@ def test_every_route_of_a_linear_layer_gives_its_output(rows, shape, threads, mo
             torch.testing.assert_close(layer(inputs), expected)
 
 
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize("lengths", [[5] * 12, range(1, 13)], ids=["even", "ragged"])
+def test_a_large_batch_takes_other_routes_to_the_same_tokens(groups, lengths, monkeypatch):
+    monkeypatch.setattr(kernels_tinygpt, "_has_mkl_on_amd", lambda: True)
+    ids, mask = padded([random_ids(length, seed=row) for row, length in enumerate(lengths)])
+    model = tiny_model(num_key_value_heads=groups, window_step=8)
+    assert_both_loops_agree(model, ids, attention_mask=mask, max_new_tokens=40, do_sample=True)
+
+
 class Collector:
     def __init__(self):
         self.received = []
