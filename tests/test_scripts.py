@@ -11,6 +11,7 @@ import torch
 
 import benchmark_commands
 import benchmark_generation
+import benchmark_import
 import benchmark_large_corpora
 import benchmark_trainer_step
 import benchmark_training
@@ -154,3 +155,10 @@ def test_the_large_corpus_benchmark_reports_time_and_memory(book, monkeypatch, c
     monkeypatch.setattr(sys, "argv", ["benchmark", str(book), "--megabytes", "0.05", "--shapes", "one-line"])
     benchmark_large_corpora.main()
     assert 0.1 < float(capsys.readouterr().out.splitlines()[2].split("|")[4]) < 2
+
+
+def test_the_import_benchmark_ends_in_a_verified_model(monkeypatch, capsys):
+    monkeypatch.setattr(benchmark_import, "in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(sys, "argv", ["benchmark", "--sizes", "1M"])
+    benchmark_import.main()
+    assert "| 1M | verified |" in capsys.readouterr().out
