@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -28,6 +28,15 @@ def number(lowest: float, highest: float) -> Check:
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not lowest <= float(value) <= highest:
             raise ValueError(f"a number from {lowest:g} to {highest:g}")
         return float(value)
+
+    return check
+
+
+def any_case_of(names: Collection[str]) -> Check:
+    def check(value: Any) -> str:
+        if (name := str(value).lower()) not in names:
+            raise ValueError(f"one of {', '.join(names)}")
+        return name
 
     return check
 

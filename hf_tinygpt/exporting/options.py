@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from ..options import Options, option, path_or_name
+from ..options import Options, any_case_of, option, path_or_name
 
 # Each format's exporter in `to_<format>.py`, and the packages that it alone needs.
 FORMATS = {
@@ -16,13 +16,8 @@ PRECISIONS = ("f32", "f16", "q8_0")
 _SECTION = "Options"
 
 
-def _any_case_of(names: Collection[str], help: str, default: str | None = None) -> Any:
-    def check(value: Any) -> str:
-        if (name := str(value).lower()) not in names:
-            raise ValueError(f"one of {', '.join(names)}")
-        return name
-
-    return option(_SECTION, str, check, f"{help}: {', '.join(names)}.", default, "NAME")
+def _choice(names: Collection[str], help: str, default: str | None = None) -> Any:
+    return option(_SECTION, str, any_case_of(names), f"{help}: {', '.join(names)}.", default, "NAME")
 
 
 @dataclass(frozen=True)
@@ -30,8 +25,8 @@ class ExportOptions(Options):
     job = "export"
 
     out: str = option(_SECTION, str, path_or_name, "A folder; for gguf, or if it ends in .onnx, a file.", None, "PATH")
-    format: str = _any_case_of(FORMATS, "What to write")
-    precision: str = _any_case_of(PRECISIONS, "Of a GGUF file's weights", "f32")
+    format: str = _choice(FORMATS, "What to write")
+    precision: str = _choice(PRECISIONS, "Of a GGUF file's weights", "f32")
     overwrite: bool = option(_SECTION, bool, bool, "Replace what this package wrote at --out.", False)
 
     def _conflicts(self) -> list[str]:

@@ -100,11 +100,9 @@ def fit(
             copy_into(job.trained_parameters(), resumed.pop("weights"))
             optimizer.load_state_dict(resumed.pop("optimizer"))
         trainer = _make_trainer(job, optimizer, schedule)
-        # Conversations come in every length, and each would be compiled anew.
         seconds = processes.from_first(clock.left) if clock.budget else None
-        if isinstance(job.material, Corpus) and repays_compiling(
-            model.device, seconds, plan.max_steps - job.first_step
-        ):
+        fixed_shapes = isinstance(job.material, Corpus)  # each length of conversation would be compiled anew
+        if fixed_shapes and repays_compiling(model.device, seconds, plan.max_steps - job.first_step):
             trainer.compiled = CompiledForward()
         if processes.is_first:
             progress = Progress(metrics_file, clock, job.first_step, plan.expected_steps, options.quiet)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..devices import DEVICE_HELP
 from ..model.configuration_tinygpt import PRESETS
-from ..options import count, flag, number, option, path_or_name
+from ..options import any_case_of, count, flag, number, option, path_or_name
 from ..publishing.card import is_local
 from ..sampling import SEED_LIMIT
 from ..text.sources import ReadOptions
@@ -38,12 +38,6 @@ def _preset(value: Any) -> str:
     if value not in list(PRESETS):
         raise ValueError(f"one of {', '.join(PRESETS)}")
     return str(value)
-
-
-def _precision(value: Any) -> str:
-    if (name := str(value).lower()) not in DTYPES:
-        raise ValueError(f"one of {', '.join(DTYPES)}")
-    return name
 
 
 def _license(value: Any) -> str:
@@ -84,7 +78,7 @@ class TrainOptions(ReadOptions):
     device: str | None = option(_RUN, str, str, DEVICE_HELP, metavar="D")
     threads: int | None = count(_RUN, 1, 1024, "CPU threads. Default: the free cores; with --steps, all of them.")
     precision: str | None = option(
-        _RUN, str, _precision, "Of a step's products: f32 or bf16. Default: the faster.", metavar="NAME"
+        _RUN, str, any_case_of(DTYPES), "Of a step's products: f32 or bf16. Default: the faster.", metavar="NAME"
     )
     max_characters: int | None = count(_RUN, 1000, 10**12, "Train on about this much of the text, spread evenly.")
     demo: bool = option(_RUN, bool, bool, "Train on Python's language reference, for 30s by default.", False)

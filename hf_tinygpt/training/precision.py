@@ -19,7 +19,7 @@ from ..terminal import say
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 ATTENTION = "hf_tinygpt_cpu_sdpa"
-LONGEST_PLAIN_ATTENTION = 128  # tokens; beyond, the full maps cost more than the faster products save
+LONGEST_PLAIN_ATTENTION = 128  # tokens; the longest measured, and the full maps grow with its square
 COMPILED_FROM_SECONDS, COMPILED_FROM_STEPS = 300, 30_000  # an estimate of what repays a minute of compiling
 
 
