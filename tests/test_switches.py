@@ -28,6 +28,8 @@ SWITCHES = {
     "norm_type": "rms",
     "norm_placement": "post",
     "embedding_norm": True,
+    "qk_norm": True,
+    "partial_rotary_factor": 0.5,
     "rms_norm_eps": 1e-3,
     "final_norm_eps": 1e-4,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},

@@ -23,7 +23,7 @@ _HELD_BY_ALL = {
 HELD = {
     "transformers": _HELD_BY_ALL,
     "gguf": _HELD_BY_ALL,
-    "onnx": _HELD_BY_ALL,
+    "onnx": _HELD_BY_ALL | {"qk_norm", "partial_rotary_factor"},
     "import": _HELD_BY_ALL,
 }
 

@@ -77,12 +77,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _CHOICES = {
-    "norm_type": ("layer", "rms"),
+    "norm_type": ("layer", "rms", "none"),
     "norm_placement": ("pre", "post"),
-    "position_embedding_type": ("learned", "sinusoidal", "rotary"),
+    "position_embedding_type": ("learned", "sinusoidal", "rotary", "none"),
     "hidden_act": tuple(ACT2FN),
 }
-_DERIVED_SIZES = ("head_dim", "num_key_value_heads", "intermediate_size")
 _SCALES = ("rms_norm_eps", "final_norm_eps", "embedding_scale", "attention_scale", "initializer_range")
 _DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout", "classifier_dropout")
 TOKEN_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -128,17 +127,19 @@ class TinyGPTConfig(PreTrainedConfig):
     window_step: int = 1  # tokens that `generate` drops at once from a full window; 1 is the tutorials' rule
     head_dim: int = DERIVED  # hidden_size / num_attention_heads
     num_key_value_heads: int = DERIVED  # num_attention_heads
-    intermediate_size: int = DERIVED  # 4 x hidden_size
+    intermediate_size: int = DERIVED  # 4 x hidden_size; 0 leaves out the MLP
 
     norm_type: str = "layer"
     norm_placement: str = "pre"
     embedding_norm: bool = False
     final_norm: bool = True
+    qk_norm: bool = False  # on each head's queries and keys, before they are rotated
     rms_norm_eps: float = 1e-5  # Llama's name, used for both kinds of norm
     final_norm_eps: float = DERIVED  # rms_norm_eps
 
     position_embedding_type: str = "rotary"
     rope_parameters: dict[str, Any] = DERIVED  # {"rope_type": "default", "rope_theta": 10000.0}
+    partial_rotary_factor: float = 1.0  # the share of each head's features that is rotated
     embedding_scale: float = 4.0  # a tied table learns faster when its inputs are large; tuned on Shakespeare
     attention_scale: float = DERIVED  # head_dim ** -0.5
 
@@ -195,6 +196,8 @@ class TinyGPTConfig(PreTrainedConfig):
         self._derive_fields()
         kwargs["auto_map"] = (kwargs.get("auto_map") or {}) | AUTO_MAP
         super().__post_init__(**kwargs)
+        if self.rope_parameters.get("partial_rotary_factor") == self.partial_rotary_factor:
+            del self.rope_parameters["partial_rotary_factor"]  # Transformers' copy of the field, which could go stale
         self.check_switches()
         if self.head_dim % 2:  # so positions are not rotary; Transformers would refuse to save unused parameters too
             self.rope_parameters = DERIVED
@@ -205,7 +208,8 @@ class TinyGPTConfig(PreTrainedConfig):
 
     def check_switches(self) -> None:
         """Raise a `ValueError` that names the field if these values cannot make a model."""
-        self._check_sizes(_GIVEN_SIZES + _DERIVED_SIZES)
+        self._check_sizes((*_GIVEN_SIZES, "head_dim", "num_key_value_heads"))
+        self._require("intermediate_size", _is_integer(size := self.intermediate_size) and size >= 0, "0 or more")
         self.check_window_step()
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
@@ -219,20 +223,21 @@ class TinyGPTConfig(PreTrainedConfig):
             if field.type is bool:
                 self._require(field.name, isinstance(getattr(self, field.name), bool), "True or False")
 
-        heads = self.num_attention_heads
-        self._require(
-            "num_key_value_heads", heads % self.num_key_value_heads == 0, f"a divisor of num_attention_heads={heads}"
-        )
+        heads, groups = self.num_attention_heads, self.num_key_value_heads
+        self._require("num_key_value_heads", heads % groups == 0, f"a divisor of num_attention_heads={heads}")
         self._require("norm_bias", not (self.norm_bias and self.norm_type == "rms"), "False when norm_type='rms'")
         if self.position_embedding_type == "rotary":
             self._require("head_dim", self.head_dim % 2 == 0, "even for rotary positions")
-            rope = self.rope_parameters
+            share, rope = self.partial_rotary_factor, self.rope_parameters
+            pairs = _is_number(share) and 2 <= self.head_dim * share <= self.head_dim and self.rotary_dim % 2 == 0
+            self._require("partial_rotary_factor", pairs, f"a share of head_dim={self.head_dim} that is an even number")
             theta = rope.get("rope_theta", 0)
-            self._require(
-                "rope_parameters",
-                _is_number(theta) and theta > 0 and rope == {"rope_type": "default", "rope_theta": theta},
-                "{'rope_type': 'default', 'rope_theta': a positive number}",
-            )
+            is_plain = _is_number(theta) and theta > 0 and rope == {"rope_type": "default", "rope_theta": theta}
+            self._require("rope_parameters", is_plain, "{'rope_type': 'default', 'rope_theta': a positive number}")
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
 
     def check_window_step(self) -> None:
         step, window = self.window_step, self.max_position_embeddings
@@ -242,11 +247,8 @@ class TinyGPTConfig(PreTrainedConfig):
         self._check_sizes(_GIVEN_SIZES)
         self._require("rope_parameters", isinstance(self.rope_parameters, dict | None), "a dict")
         if self.head_dim is None:
-            self._require(
-                "hidden_size",
-                self.hidden_size % self.num_attention_heads == 0,
-                f"a multiple of num_attention_heads={self.num_attention_heads}, unless head_dim is given",
-            )
+            multiple = f"a multiple of num_attention_heads={self.num_attention_heads}, unless head_dim is given"
+            self._require("hidden_size", self.hidden_size % self.num_attention_heads == 0, multiple)
             self.head_dim = self.hidden_size // self.num_attention_heads
         self._check_sizes(("head_dim",))
         derived = {

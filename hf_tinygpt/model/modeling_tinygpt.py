@@ -30,10 +30,11 @@ from .hub_tinygpt import TinyGPTHubMixin
 from .window_tinygpt import TinyGPTGenerationMixin, positions_from_mask
 
 
-def make_norm(config: TinyGPTConfig, eps: float) -> nn.Module:
-    if config.norm_type == "rms":
-        return nn.RMSNorm(config.hidden_size, eps=eps)
-    return nn.LayerNorm(config.hidden_size, eps=eps, bias=config.norm_bias)
+def make_norm(config: TinyGPTConfig, eps: float, per_head: bool = False) -> nn.Module:
+    size = config.head_dim if per_head else config.hidden_size
+    if config.norm_type == "layer":
+        return nn.LayerNorm(size, eps=eps, bias=config.norm_bias)
+    return nn.RMSNorm(size, eps=eps) if config.norm_type == "rms" or per_head else nn.Identity()
 
 
 def make_residual_projection(config: TinyGPTConfig, in_features: int, bias: bool) -> nn.Linear:
@@ -48,7 +49,7 @@ class TinyGPTSinusoids(nn.Module):
     def __init__(self, config: TinyGPTConfig) -> None:
         super().__init__()
         self.window, self.is_rotary = config.max_position_embeddings, config.position_embedding_type == "rotary"
-        self.size = config.head_dim if self.is_rotary else config.hidden_size
+        self.size = config.rotary_dim if self.is_rotary else config.hidden_size
         self.base = config.rope_parameters["rope_theta"] if self.is_rotary else 10000.0
         # An added table is saved with the weights, so it can hold any author's layout of sinusoids.
         self.weight = nn.Buffer(self.initial_table().to(torch.get_default_dtype()), persistent=not self.is_rotary)
@@ -66,6 +67,8 @@ class TinyGPTSinusoids(nn.Module):
 
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    if (size := cos.shape[-1]) < heads.shape[-1]:  # partly rotary: the later features pass unchanged
+        return torch.cat((rotate(heads[..., :size], cos, signed_sin), heads[..., size:]), dim=-1)
     return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), signed_sin)
 
 
@@ -119,6 +122,8 @@ class TinyGPTAttention(nn.Module):
         self.head_counts = (heads, key_value_heads, key_value_heads)
         self.qkv_proj = nn.Linear(config.hidden_size, sum(self.head_counts) * self.head_dim, config.attention_bias)
         self.o_proj = make_residual_projection(config, heads * self.head_dim, config.attention_out_bias)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = (make_norm(config, config.rms_norm_eps, per_head=True) for _ in range(2))
 
     def forward(
         self,
@@ -129,6 +134,9 @@ class TinyGPTAttention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         heads = self.qkv_proj(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (B, H + 2G, T, D)
+        if self.config.qk_norm:
+            query, key, value = heads.split_with_sizes(self.head_counts, 1)
+            heads = torch.cat((self.q_norm(query), self.k_norm(key), value), dim=1)
         if rotation is None:
             query, key, value = heads.split_with_sizes(self.head_counts, 1)
         else:  # queries and keys turn together, in half the operations
@@ -172,17 +180,19 @@ class TinyGPTBlock(GradientCheckpointingLayer):
         self.norm_first = config.norm_placement == "pre"
         self.attention_norm = make_norm(config, config.rms_norm_eps)
         self.self_attn = TinyGPTAttention(config, layer_idx)
-        self.mlp_norm = make_norm(config, config.rms_norm_eps)
-        self.mlp = TinyGPTMLP(config)
+        if config.intermediate_size:
+            self.mlp_norm = make_norm(config, config.rms_norm_eps)
+            self.mlp = TinyGPTMLP(config)
         self.dropout = nn.Dropout(config.residual_dropout)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
+        stream = self._add(hidden_states, self.attention_norm, lambda inputs: self.self_attn(inputs, **kwargs)[0])
+        return self._add(stream, self.mlp_norm, self.mlp) if hasattr(self, "mlp") else stream
+
+    def _add(self, stream: Tensor, norm: nn.Module, layer: Any) -> Tensor:
         if self.norm_first:
-            attended = self.self_attn(self.attention_norm(hidden_states), **kwargs)[0]
-            hidden_states = hidden_states + self.dropout(attended)
-            return hidden_states + self.dropout(self.mlp(self.mlp_norm(hidden_states)))
-        hidden_states = self.attention_norm(hidden_states + self.dropout(self.self_attn(hidden_states, **kwargs)[0]))
-        return self.mlp_norm(hidden_states + self.dropout(self.mlp(hidden_states)))
+            return stream + self.dropout(layer(norm(stream)))
+        return norm(stream + self.dropout(layer(stream)))
 
 
 class TinyGPTPreTrainedModel(TinyGPTHubMixin):
@@ -230,7 +240,7 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.layers = nn.ModuleList(TinyGPTBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = make_norm(config, config.final_norm_eps) if config.final_norm else nn.Identity()
-        if config.final_norm and config.tie_word_embeddings:
+        if hasattr(self.norm, "weight") and config.tie_word_embeddings:
             vars(self.norm)["feeds_tied_head"] = True  # read by `_init_weights`
         self.gradient_checkpointing = False
         self.post_init()
@@ -250,6 +260,8 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
     ) -> BaseModelOutputWithPast:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give exactly one of input_ids and inputs_embeds.")
+        if kwargs.get("head_mask") is not None:
+            raise ValueError("Transformers 5 has no head_mask. To ablate a head, zero its columns of o_proj.weight.")
         if inputs_embeds is None:
             inputs_embeds = self.embed_tokens(input_ids)
 
@@ -332,27 +344,14 @@ class TinyGPTForCausalLM(TinyGPTPreTrainedModel, TinyGPTGenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        outputs = self.model(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=cache,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            return_dict=True,
-            **kwargs,
-        )
+        inputs = (input_ids, attention_mask, position_ids, cache, inputs_embeds)
+        outputs = self.model(*inputs, use_cache=use_cache, return_dict=True, **kwargs)
         logits = self.compute_logits(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))  # (B, T, V)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
-            cache=outputs.cache,
-            hidden_states=outputs.hidden_states,
-            attentions=outputs.attentions,
-        )
+        recorded = {"hidden_states": outputs.hidden_states, "attentions": outputs.attentions}
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=outputs.cache, **recorded)
 
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True

@@ -19,7 +19,7 @@ from support import PRESETS, TINY, tiny_model
         ({"num_hidden_layers": True}, "num_hidden_layers"),
         ({"vocab_size": 10.5}, "vocab_size"),
         ({"max_position_embeddings": None}, "max_position_embeddings"),
-        ({"intermediate_size": 0}, "intermediate_size"),
+        ({"intermediate_size": -1}, "intermediate_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 7}, "head_dim"),
         ({"head_dim": 0}, "head_dim"),
