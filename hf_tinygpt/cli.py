@@ -235,8 +235,9 @@ def evaluate_command(
     if as_json:
         print(json.dumps(dataclasses.asdict(score) | {"verdict": judged.figures()}))
     else:
+        matched = "" if score.exact_match is None else f"{score.exact_match:.2%} exact match, and "
         print(
-            f"{score.bits_per_byte:.4f} bits per byte over {score.bytes:,} bytes "
+            f"{matched}{score.bits_per_byte:.4f} bits per byte over {score.bytes:,} bytes "
             f"({score.tokens:,} tokens, loss {score.loss:.4f}, context {score.context})\n{judged}"
         )
 

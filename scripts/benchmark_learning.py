@@ -21,7 +21,7 @@ import numpy as np
 import hf_tinygpt
 from hf_tinygpt.data.chat_format import Example
 from hf_tinygpt.data.encoding import encode_documents
-from hf_tinygpt.evaluation.baselines import measure_baselines
+from hf_tinygpt.evaluation.findings.baselines import measure_baselines
 from hf_tinygpt.evaluation.scoring import token_nats
 from hf_tinygpt.inference.loading import open_model
 

@@ -31,6 +31,7 @@ CHAT_TEMPLATE = """\
 {%- endif %}
 """
 HISTORY_KEY = "chat_history"  # in tokenizer_config.json; false if the model has only ever seen single exchanges
+SHORT_REPLY = 64  # bytes in a conversation, on average; longer replies seldom have one right wording
 _BREAK = "\0"  # in no message, so it can mark where the tokenizer must not join characters
 
 
@@ -43,6 +44,10 @@ class Example:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+def has_short_replies(examples: list[Example]) -> bool:
+    return sum(example.reply_bytes for example in examples) <= SHORT_REPLY * len(examples)
 
 
 def teach_chat(tokenizer: PreTrainedTokenizerBase, conversations: list[Conversation]) -> None:

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..runtime.errors import InputError
+from ..runtime.terminal import first_few
 from .store import Text
 from .tokenizer import start_token_id
+from .words import is_word_tokenizer, unknown_symbols
 
 # A long document is encoded in pieces: they run in parallel, and the tokenizer needs some 100 bytes for each token.
 PIECE_CHARACTERS = 16_000
@@ -24,7 +26,7 @@ LONGEST_PIECE = 1_000_000  # is cut even if that changes a token
 CUT_CONTEXT = 100  # characters on each side that a cut is tested with
 CUT_ATTEMPTS = 16
 CHECKED_CHARACTERS = 100_000  # for losses that depend on the context; each distinct character is checked too
-_WORD_END = re.compile(r"(?<=\w)\W")
+_WORD_END, _SPACE = re.compile(r"(?<=\w)\W"), re.compile("[ \t\n]")
 
 
 @dataclass
@@ -100,6 +102,8 @@ def _pieces(tokenizer: PreTrainedTokenizerBase, text: Text) -> Iterator[tuple[st
 
 def _harmless_cut(tokenizer: PreTrainedTokenizerBase, text: str, target: int) -> int | None:
     """A place soon after `target` where cutting leaves the tokens around it unchanged."""
+    if is_word_tokenizer(tokenizer):  # part of a long symbol is unknown on either side, which the test below would pass
+        return space.start() if (space := _SPACE.search(text, target)) else None
     word_ends = (match.start() for match in _WORD_END.finditer(text, target, target + PIECE_CHARACTERS // 4))
     for cut in itertools.islice(itertools.chain(word_ends, itertools.count(target)), CUT_ATTEMPTS):
         before, after = text[cut - CUT_CONTEXT : cut], text[cut : cut + CUT_CONTEXT]
@@ -111,10 +115,16 @@ def _harmless_cut(tokenizer: PreTrainedTokenizerBase, text: str, target: int) ->
 
 def check_lossless(tokenizer: PreTrainedTokenizerBase, documents: list[str] | Text) -> None:
     """Refuse text that the tokenizer would drop or alter: a model would then be scored on less than the text."""
+    if is_word_tokenizer(tokenizer):
+        if unknown := unknown_symbols(tokenizer, Text.of(documents)):
+            raise InputError(
+                f"The tokenizer has no token for {first_few(unknown)}: it knows only the symbols of its own training "
+                "text, with spaces between them. Change the text, or train on text that has these."
+            )
+        return
     altered, lost = _losses(tokenizer, Text.of(documents))
     if altered:
-        shown = " ".join(map(repr, lost[:20])) + (f" and {len(lost) - 20} more" if len(lost) > 20 else "")
-        what = f"these characters: {shown}" if lost else f"the text that starts {altered[0][:60]!r}"
+        what = f"these characters: {first_few(lost)}" if lost else f"the text that starts {altered[0][:60]!r}"
         raise InputError(f"The tokenizer drops or alters {what}. Change the text, or use another tokenizer.")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from ..runtime.options import Options, option
 
 MIN_BPE_VOCABULARY = 258  # every byte, the end-of-text token and the padding token
+OWN_TOKENIZERS = ("bpe", "char", "word")
 SEPARATORS = {"line": r"\n", "paragraph": r"\n[^\S\n]{0,200}\n"}
 
 

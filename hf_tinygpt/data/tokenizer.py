@@ -1,4 +1,4 @@
-"""Make and load tokenizers. Ours are plain `tokenizers` files, and encode any text without loss."""
+"""Make and load tokenizers. Ours are plain `tokenizers` files; the two here encode any text without loss."""
 
 import hashlib
 import json
@@ -54,7 +54,7 @@ def train_bpe(documents: list[str], vocab_size: int) -> PreTrainedTokenizerBase:
     pieces = (text[at : at + TRAINING_PIECE] for text in documents for at in range(0, len(text), TRAINING_PIECE))
     tokenizer.train_from_iterator(pieces, trainer)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
-    return _wrap(tokenizer)
+    return wrap(tokenizer)
 
 
 def train_characters(documents: Iterable[str]) -> PreTrainedTokenizerBase:
@@ -62,10 +62,10 @@ def train_characters(documents: Iterable[str]) -> PreTrainedTokenizerBase:
     tokens = [END_OF_TEXT, PADDING, *sorted(set().union(*documents)), *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    return _wrap(tokenizer)
+    return wrap(tokenizer)
 
 
-def _wrap(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
+def wrap(tokenizer: Tokenizer, **other_roles: str) -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token=END_OF_TEXT,
@@ -73,6 +73,7 @@ def _wrap(tokenizer: Tokenizer) -> PreTrainedTokenizerBase:
         pad_token=PADDING,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
+        **other_roles,
     )
 
 

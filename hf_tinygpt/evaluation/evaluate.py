@@ -15,7 +15,8 @@ from ..inference.loading import ModelSource, check_causal, check_ids_fit, open_m
 from ..runtime.errors import InputError
 from ..runtime.terminal import say
 from .options import EvalOptions
-from .scoring import Score, score_model, score_replies
+from .replies import score_replies
+from .scoring import Score, score_model
 
 LONGEST_DEFAULT_CONTEXT = 2048  # one window's logits must fit in memory, even where the model allows 128k tokens
 
@@ -32,7 +33,8 @@ def evaluate(
     """Bits per byte of any causal language model over all of `data` or `texts`, which are read as `train` reads them.
 
     `model` is a folder, a Hub id, or a model object given with its `tokenizer`. The other keywords are the command's
-    options: `context`, `device`, `column`, `separator` and `encoding`. Of conversations, the replies are scored.
+    options: `context`, `device`, `column`, `separator` and `encoding`. Of conversations, the replies are scored,
+    and short ones also by `exact_match`.
     """
     options = EvalOptions.from_keywords(keywords)
     scored = read_scored_data(data, texts, options, quiet)
@@ -59,7 +61,7 @@ def score_data(
             data.conversations, examples, context, "records", "Shorten them, or use a longer context."
         )
         check_ids_fit(model, max(int(example.ids.max()) for example in fitting))
-        score = score_replies(model, fitting, context, progress)
+        score = score_replies(model, tokenizer, fitting, context, progress)
     else:
         stream = encode_documents(tokenizer, data.text)
         check_ids_fit(model, int(stream.ids.max()))

@@ -13,6 +13,7 @@ from ..data.store import Text
 from ..runtime.errors import InputError
 from ..storage import layout
 from ..storage.reading import read_record
+from .scoring import Score
 
 TRAINING_CHARACTERS = 3_000_000  # a model that has read more than this has had little chance to memorise it
 SCORED_CHARACTERS = 500_000
@@ -73,6 +74,11 @@ class RunRecord:
             if max(steps, default=0) < metrics["steps" if record.get("finished") else "best_step"]:
                 raise ValueError("it is cut short")
         return run
+
+    @property
+    def score(self) -> Score:
+        metrics = self.fields["metrics"]
+        return Score(**{name: metrics[name] for name in _SCORE_METRICS}, exact_match=metrics.get("exact_match"))
 
     @property
     def is_repeated(self) -> bool:

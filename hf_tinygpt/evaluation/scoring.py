@@ -1,4 +1,4 @@
-"""How well a causal language model predicts a text, or the replies in conversations."""
+"""How well a causal language model predicts each token, and a whole text."""
 
 import functools
 import inspect
@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,12 @@ class Score:
     tokens: int
     bytes: int  # of the text in UTF-8
     context: int
+    exact_match: float | None = None  # the share of replies that greedy decoding gives whole; only for short ones
+
+    @classmethod
+    def of(cls, nats: NDArray[np.floating], text_bytes: int, context: int, exact_match: float | None = None) -> Self:
+        total = float(nats.sum(dtype=np.float64))
+        return cls(total / math.log(2) / text_bytes, total / len(nats), len(nats), text_bytes, context, exact_match)
 
 
 def score_model(
@@ -44,18 +51,7 @@ def score_model(
     nats = token_nats(model, windows(stream, context), len(stream) if progress else 0)
     if stream.is_text[0]:  # with no start token, nothing predicts the first one: it costs a uniform guess
         nats = np.append(nats, math.log(vocabulary_size(model)))
-    return _score(nats, text_bytes, context)
-
-
-def score_replies(model: PreTrainedModel, examples: list[Example], context: int, progress: bool = False) -> Score:
-    """Score the replies only. The token that ends one counts, since stopping is part of replying."""
-    nats = token_nats(model, sorted(examples, key=len), sum(map(len, examples)) if progress else 0, collator_for(model))
-    return _score(nats, sum(example.reply_bytes for example in examples), context)
-
-
-def _score(nats: NDArray[np.floating], text_bytes: int, context: int) -> Score:
-    total = float(nats.sum(dtype=np.float64))
-    return Score(total / math.log(2) / text_bytes, total / len(nats), len(nats), text_bytes, context)
+    return Score.of(nats, text_bytes, context)
 
 
 def windows(stream: TokenStream, context: int, overlap: int = 0) -> Iterator[Example]:
@@ -71,17 +67,26 @@ def token_nats(
     model: PreTrainedModel, rows: Iterable[Example], bar_tokens: int = 0, collate: Collator = _collate_whole_rows
 ) -> NDArray[np.float32]:
     """The loss of each token that the rows mark, in order. Given their total length, it shows a progress bar."""
-    nats, largest_weight = array("f"), max(model.parameters(), key=Tensor.numel)
+    return token_scores(model, rows, bar_tokens, collate, with_likeliest=False)[0]
+
+
+def token_scores(
+    model: PreTrainedModel, rows: Iterable[Example], bar_tokens: int, collate: Collator, with_likeliest: bool
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """`token_nats`, and if asked for, the token that the model finds likeliest in each of those places."""
+    nats, likeliest, largest_weight = array("f"), array("q"), max(model.parameters(), key=Tensor.numel)
     bar = progress_bar(total=bar_tokens, desc="Scoring", unit="token", delay=2, leave=False, disable=not bar_tokens)
     with bar, inference(model), fast_linear_layers(BATCH_TOKENS, largest_weight):
         for batch in _batches(rows, min(BATCH_TOKENS, BATCH_LOGITS // vocabulary_size(model))):
             inputs = {name: value.to(model.device) for name, value in collate(batch).items() if name != "labels"}
             targets = inputs.pop("shift_labels")
             # Kept until the next batch. Freed sooner, the heap shrinks and regrows, at the cost of page faults.
-            logits = model(**inputs, use_cache=False)[0]
-            nats.extend(token_losses(logits, targets)[targets != IGNORED].tolist())
+            logits, is_scored = model(**inputs, use_cache=False)[0], targets != IGNORED
+            nats.extend(token_losses(logits, targets)[is_scored].tolist())
+            if with_likeliest:
+                likeliest.extend(logits.argmax(-1).view(targets.shape)[is_scored].tolist())
             bar.update(sum(len(row) - 1 for row in batch))
-    return np.asarray(nats)
+    return np.asarray(nats), np.asarray(likeliest)
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

@@ -17,10 +17,10 @@ from ..data.read.sources import Data
 from ..data.store import Text
 from ..inference.loading import ModelSource, open_model
 from ..runtime.errors import InputError
-from .baselines import PLAIN, STRONG, measure_baselines
-from .copying import draw_samples, judge_copying
 from .evaluate import read_scored_data, score_data
-from .fit import judge_fit
+from .findings.baselines import PLAIN, STRONG, measure_baselines
+from .findings.copying import draw_samples, judge_copying
+from .findings.fit import judge_fit
 from .options import EvalOptions
 from .record import SCORED_CHARACTERS, Excerpts, RunRecord
 from .scoring import Score, score_model
@@ -86,8 +86,7 @@ def verdict(
 
 
 def judge_run(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, run: RunRecord) -> Verdict:
-    score = Score(**{each.name: run.fields["metrics"][each.name] for each in dataclasses.fields(Score)})
-    return _judge(model, tokenizer, score, run.excerpts, run)
+    return _judge(model, tokenizer, run.score, run.excerpts, run)
 
 
 def _judge(
@@ -104,14 +103,17 @@ def _judge(
     finding = f"{relation}: {bits:.2f} bits per byte{ends}, where {baselines.describe(run)}."
     if score.bytes < FEW_BYTES:
         finding += f" With only {score.bytes} bytes to score, that is rough."
-    judged = Verdict(score, bits, PLAIN, baselines.plain, STRONG, baselines.strong, findings={"Verdict": finding})
+    findings = {"Verdict": finding}
+    if score.exact_match is not None:
+        findings["Replies"] = f"{score.exact_match:.1%} exact match: that share is right in full, when it is greedy."
+    judged = Verdict(score, bits, PLAIN, baselines.plain, STRONG, baselines.strong, findings=findings)
     if run is None:
         return judged
 
     text = Text.of(run.excerpts.training).sample(TRAINING_CHARACTERS // divisor)
     training = Data(text, run.excerpts.training_conversations[::divisor])
-    on_training = score_data(model, tokenizer, training, run.fields["metrics"]["context"], progress=False).bits_per_byte
-    fit = judge_fit(run, on_training)
+    training_score = score_data(model, tokenizer, training, run.score.context, progress=False)
+    fit, on_training = judge_fit(run, training_score), training_score.bits_per_byte
     samples = draw_samples(model, tokenizer, run.excerpts, SAMPLES // divisor)
     copying = judge_copying(samples, run, on_training)
     if run.is_repeated if scored is run.excerpts else copying.has_seen(scored.validation):
@@ -126,7 +128,7 @@ def _judge(
         training_bits_per_byte=on_training,
         copied_share=copying.sample_share,
         held_out_copied_share=copying.held_out_share,
-        findings={"Verdict": finding, "Fit": fit.finding, "Copying": copying.finding},
+        findings=findings | {"Verdict": finding, "Fit": fit.finding, "Copying": copying.finding},
         samples=[(sample, copying.finder.copied(sample).tolist()) for sample in samples],
     )
 

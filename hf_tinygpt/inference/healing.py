@@ -17,6 +17,7 @@ from more_itertools import ilen, longest_common_prefix, unique_everseen
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..data.words import is_word_tokenizer
 from .loading import inference, vocabulary_size, window_size
 from .streaming import decode
 
@@ -40,6 +41,8 @@ def endings(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, ids: list[int], start_token: int | None
 ) -> Endings | None:
     """None if there is nothing to choose: the prompt's own `ids` are the only way."""
+    if is_word_tokenizer(tokenizer):  # e4 is not the start of e4+
+        return None
     if not prompt or not decode(tokenizer, [ids])[0].endswith(prompt[-1]):  # the tokenizer drops or alters its end
         return None
     ways = _ways(tokenizer, prompt[-TAIL_CHARACTERS:], ids)

@@ -19,6 +19,7 @@ from ..data.read.reading import check_unicode
 from ..data.read.sources import read_data
 from ..data.store import Text
 from ..data.tokenizer import start_token_id
+from ..data.words import is_word_tokenizer
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from ..runtime.bars import progress_bar
@@ -98,6 +99,7 @@ def sample(
         raise InputError("texts= is the training text, for new=True. Give the text to continue as the prompt.")
     check_unicode(prompt, "The prompt")
     model, tokenizer = open_model(source, tokenizer, options.device)
+    prompt = prompt.rstrip(" \t") if is_word_tokenizer(tokenizer) else prompt  # the next symbol brings its own space
     ids = _prompt_ids(model, tokenizer, prompt)
     if room_after(model, len(ids)) < options.max_new_tokens:
         raise InputError(

@@ -1,7 +1,9 @@
 """Declare a job's options once, for the Python API, the command's help and the record."""
 
+import contextlib
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import os
@@ -47,6 +49,29 @@ def path_or_name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a name or a path")
     return os.path.expanduser(value)
+
+
+def read_value(text: str) -> Any:
+    """A value as typed in a shell: a number, true, false, any other JSON, or else the text itself."""
+    text = text.strip()
+    for read in (int, float, json.loads):
+        with contextlib.suppress(ValueError, RecursionError):
+            return read(text.lower() if text.lower() in ("true", "false") else text)
+    return text
+
+
+def write_value(value: Any) -> str:
+    """The inverse of `read_value`."""
+    return value if isinstance(value, str) and read_value(value) == value else json.dumps(value, separators=(",", ":"))
+
+
+def write_setting(name: str, value: Any) -> str:
+    return f"{name}={write_value(value)}"
+
+
+def plain_data(value: Any) -> Any:
+    """The value as JSON would give it back, so that it equals its own record. NumPy's numbers become Python's."""
+    return json.loads(json.dumps(value, default=lambda each: each.item() if hasattr(each, "item") else os.fspath(each)))
 
 
 def option(

@@ -59,6 +59,11 @@ def as_argument(path: os.PathLike[str]) -> str:
     return f"./{text}" if text.startswith("-") else text
 
 
+def first_few(items: Sequence[str], most: int = 20) -> str:
+    """Each in quotes, and a count of the rest."""
+    return " ".join(map(repr, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
 def format_size(size: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:

@@ -90,7 +90,14 @@ class OutputFolder:
 
         `models` are input folders, whose model files are checked too. Anything that is not a path is ignored.
         """
-        private = (layout.UNFINISHED, layout.CACHE, layout.RECORD, self._staging.name, *_ABOUT_THE_MODEL)
+        private = (
+            layout.UNFINISHED,
+            layout.CACHE,
+            layout.SNAPSHOTS,
+            layout.RECORD,
+            self._staging.name,
+            *_ABOUT_THE_MODEL,
+        )
         targets = [*(self.path / name for name in _ANY_MODEL), *(self.private / name for name in private)]
         if not (at_risk := set(map(_identity, targets)) - {None}):
             return
@@ -225,9 +232,18 @@ class OutputFolder:
             for name in {*earlier, *(f"{layout.PRIVATE}/{name}" for name in _ABOUT_THE_MODEL)} - {*record["files"]}:
                 (self.path / name).unlink(missing_ok=True)
             if record.get("finished", True):
+                self._replace_snapshots(has_own="keep" in record.get("options", {}))
                 shutil.rmtree(self.unfinished, ignore_errors=True)
             self._staged(self._record_file).replace(self._record_file)
         shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _replace_snapshots(self, has_own: bool) -> None:
+        """An earlier run's go with its model. The new run's are in place already, unless they waited for this."""
+        waiting, final = self.unfinished / layout.SNAPSHOTS, self.private / layout.SNAPSHOTS
+        if waiting.exists() or not has_own:
+            shutil.rmtree(final, ignore_errors=True)
+        if waiting.exists() and has_own:
+            waiting.replace(final)
 
     def _staged(self, target: Path) -> Path:
         return self._staging / target.relative_to(self.path)

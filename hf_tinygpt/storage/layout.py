@@ -30,6 +30,12 @@ REPORT = "report.html"
 LOCK = "lock"
 CACHE = "cache"
 UNFINISHED = "unfinished"
+SNAPSHOTS = "snapshots"
+
+
+def snapshots_in(folder: Path) -> dict[int, Path]:
+    """The models in a `SNAPSHOTS` folder, in the order of their steps."""
+    return dict(sorted((int(each.name[5:]), each) for each in folder.glob("step-*") if each.name[5:].isdecimal()))
 
 
 def has_own_weights(folder: Path, record: dict[str, Any]) -> bool:

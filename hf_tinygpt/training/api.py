@@ -17,6 +17,7 @@ from ..inference.loading import open_model, vocabulary_size
 from ..runtime.devices import choose_device
 from ..runtime.errors import InputError
 from ..runtime.mps import TRAINS_FROM_PARAMETERS
+from ..runtime.options import write_setting
 from ..runtime.terminal import format_size, say
 from ..storage import layout
 from ..storage.folder import tie_tokenizer
@@ -28,7 +29,7 @@ from .output.progress import check_trackers, repair_metrics
 from .output.record import local_models
 from .output.rerun import checkpoint_to_resume, identify, is_done, run_to_extend
 from .output.saving import Prepared, finish
-from .plan.model_config import read_config_file
+from .plan.model_config import read_switches
 from .plan.prepare import fresh_plan, plan_run, starting_point
 from .result import TrainResult
 from .run import Run, open_run
@@ -96,7 +97,7 @@ def _prepare(data: Any, texts: Iterable[Any] | None, run: Run, folder_lock: cont
     check_trackers(given.report_to)
     data = source_names(data) or data  # an iterator of paths can be read only once
     _claim_folder(run, source_names(data), folder_lock)
-    options, switches = read_config_file(given)
+    options, switches = read_switches(given)
     source = read_source(data, texts, options, run)
     folder.check_spares([file for side in source.record.values() for file in side["files"]])
     identity = identify(options, source.record, switches)
@@ -148,7 +149,8 @@ def _prepare(data: Any, texts: Iterable[Any] | None, run: Run, folder_lock: cont
     else:
         if folder.has_checkpoints():
             tell("Starting anew: --overwrite discards the checkpoints of an interrupted run.")
-        shutil.rmtree(folder.unfinished, ignore_errors=True)
+        for earlier in (folder.unfinished, run.snapshots):
+            shutil.rmtree(earlier, ignore_errors=True)
         if clock.left() <= 0:
             say(f"Warning: preparing the text used up the {clock.budget:g} s budget. Give more --time.")
     return prepared
@@ -182,9 +184,12 @@ def _describe(prepared: Prepared, run: Run) -> str:
     size = f"{model.num_parameters() / 1e6:.2f}M parameters"
     if options.base:
         trained = f"LoRA of rank {plan.lora_rank}" if plan.lora_rank else "all weights"
-        about = f"{options.base}, {size}: {trained}, {_OPTIMIZERS[plan.optimizer]} at learning rate {plan.lr:g}"
+        about = f"{options.base}, {size}: {trained}"
     else:
         about = f"{options.preset}, {size}: layers {plan.layers}, width {plan.width}, heads {plan.heads}"
+    optimizer = f"{_OPTIMIZERS[plan.optimizer]} at learning rate {plan.lr:g}"
+    init = f"; init {plan.init}" if plan.init else ""
+    changes = "".join(f", {write_setting(*field)}" for field in (options.set or {}).items())
     budget = f"{options.seconds:g} s" if options.seconds else f"{options.steps:,} steps"
     where = device.type + (f", processes {processes}" if processes > 1 else "")
     threads = f", threads {torch.get_num_threads()}" if device.type == "cpu" else ""
@@ -193,6 +198,7 @@ def _describe(prepared: Prepared, run: Run) -> str:
     return (
         f"Text:      {tokens.describe()}{copies}\n"
         f"Tokenizer: {tokenizer}, vocabulary {vocabulary_size(model):,}; {tokens.count:,} tokens\n"
-        f"Model:     {about}, context {plan.context}\n"
+        f"Model:     {about}, context {plan.context}{changes}\n"
+        f"Optimizer: {optimizer}, weight decay {plan.weight_decay:g}{init}\n"
         f"Run:       {budget} on {where}{threads}, {plan.precision}, batch size {plan.batch_size}"
     )

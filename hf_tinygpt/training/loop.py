@@ -109,6 +109,7 @@ def train_round(
                 if monitor and monitor.end_step(loss.item(), grad_norm.item()):
                     monitor.validate_if_due()
                     monitor.log()
+                    monitor.keep_snapshot_if_due()
                     monitor.save_checkpoint_if_due()
                 # One clock rules, or the processes would follow different schedules and stop at different steps.
                 stop, schedule.legs = processes.broadcast((monitor and monitor.should_stop(), schedule.legs))

@@ -1,4 +1,4 @@
-"""What the first process does between steps: pacing, validation, samples and checkpoints."""
+"""What the first process does between steps: pacing, validation, samples, snapshots and checkpoints."""
 
 import dataclasses
 import math
@@ -11,7 +11,9 @@ from .budget import Pacer
 from .checkpoint import Checkpoint
 from .output.best import AVERAGE_EVERY, BestWeights
 from .output.progress import Progress
+from .output.snapshots import Snapshots
 from .run import Run
+from .tokens.conversations import ConversationTokens
 from .tokens.prepare import Tokens
 
 SCORING_COST = 0.4  # of training on the same tokens
@@ -41,14 +43,19 @@ class Monitor:
         self.model, self.optimizer, self.tokens, self.round = model, optimizer, tokens, checkpoint.rounds[-1]
         self.checkpoint, self.run, self.clock, self.progress = checkpoint, run, run.clock, progress
         self.plan = plan = checkpoint.plan
-        self.weights = BestWeights([each for each in model.parameters() if each.requires_grad], checkpoint.best)
-        self.step, self.end = checkpoint.step, checkpoint.end
+        trained: list[Any] = [each for each in model.parameters() if each.requires_grad]
+        self.weights = BestWeights(trained, checkpoint.best, math.gcd(AVERAGE_EVERY, plan.eval_every or 0))
+        self.end = checkpoint.end
+        is_teacher = self.round.kind == "new" and self.round.first  # another model than the one that is followed
+        keep = None if is_teacher else run.options.keep
+        self.snapshots = Snapshots(run.snapshots, keep, model, tokens.tokenizer, self.step) if keep else None
         self.status: Status = "running"
         self.row: dict[str, Any] = {}  # this step's line of metrics.jsonl
 
         # By steps and never by the clock, so that a repeated or resumed run keeps the same weights.
         steps = min(SCORING_COST * VALIDATED_STEPS / VALIDATION_SHARE, tokens.count / plan.step_tokens)
         self.validate_every = AVERAGE_EVERY * max(2, round(steps / AVERAGE_EVERY))
+        self.validated_tokens = VALIDATED_STEPS * plan.step_tokens
         saving_seconds = model.get_memory_footprint() / DISK_BYTES_PER_SECOND
         self.slowest_save = CHECKPOINT_SECONDS + SLOWEST_DISK * saving_seconds
         self._time_next_checkpoint(saving_seconds)
@@ -57,9 +64,12 @@ class Monitor:
         self.pacer = Pacer(self.clock, self.round.end, *closing, self.round.schedule)
         self.pacer.start(self.step, self.end)
 
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step
+
     def end_step(self, loss: float, grad_norm: float) -> bool:
-        """Count the step, and let a timed run move its end. Returns False if the run has diverged."""
-        self.step += 1
+        """Note the step, and let a timed run move its end. Returns False if the run has diverged."""
         if not math.isfinite(loss + grad_norm):
             self.status = "diverged"
             return False
@@ -81,20 +91,34 @@ class Monitor:
     def validate_if_due(self) -> None:
         if self.status == "finished":
             self._validate()
-        elif (self.step - self.round.first) % self.validate_every == 0 or self._is_sampled():
+            return
+        is_sampled = self.step in SAMPLED_STEPS and not self.round.first
+        if given := self.plan.eval_every:
+            is_due = self.step % given == 0
+        else:
+            is_due = is_sampled or (self.step - self.round.first) % self.validate_every == 0
+        if is_due or is_sampled:
             with self.weights.averaged():
-                if self._validate() and self._is_sampled():
+                if (not is_due or self._validate()) and is_sampled:
                     self.row["sample"] = self.tokens.sample(self.model, self.plan.seed, SAMPLE_TOKENS)
 
-    def _is_sampled(self) -> bool:
-        return self.step in SAMPLED_STEPS and not self.round.first
-
     def _validate(self) -> bool:
-        loss = self.tokens.quick_loss(self.model, self.plan.context, VALIDATED_STEPS * self.plan.step_tokens)
-        if math.isfinite(loss):
-            self.weights.keep_if_best(loss, self.step)
-            self.row["validation_loss"] = loss
-        return math.isfinite(loss)
+        tokens, context = self.tokens, self.plan.context
+        score = tokens.quick_score(self.model, context, self.validated_tokens)
+        if not math.isfinite(score.loss):
+            return False
+        self.weights.keep_if_best(score.loss, self.step)
+        self.row["validation_loss"] = score.loss
+        if isinstance(tokens, ConversationTokens) and tokens.has_short_replies:
+            self.row["exact_match"] = score.exact_match
+            self.row["training_exact_match"] = tokens.training_score(
+                self.model, context, self.validated_tokens
+            ).exact_match
+        return True
+
+    def keep_snapshot_if_due(self) -> None:
+        if self.snapshots:
+            self.snapshots.save_if_due(self.step, self.end)
 
     def log(self) -> None:
         self.progress.add(self.row, self.end, self.row["trained_tokens"] / self.tokens.count)
@@ -109,7 +133,6 @@ class Monitor:
             return
         dataclasses.replace(
             self.checkpoint,
-            step=self.step,
             end=self.end,
             seconds=began,
             weights=[parameter.detach() for parameter in self.weights.parameters],

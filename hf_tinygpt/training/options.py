@@ -2,12 +2,24 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from ..data.options import MIN_BPE_VOCABULARY, ReadOptions
 from ..publishing.licenses import check_license
-from ..runtime.options import DEVICE_HELP, LARGEST_SEED, any_case_of, count, flag, number, option, path_or_name
+from ..runtime.options import (
+    DEVICE_HELP,
+    LARGEST_SEED,
+    any_case_of,
+    count,
+    flag,
+    number,
+    option,
+    path_or_name,
+    plain_data,
+    read_value,
+)
 from .schedule import DEFAULT_LR, read_rounds, write_rounds
 
 PRESETS = ("modern", "gpt2", "lecture", "lecture-tied", "femto")  # the config's, whose module imports Transformers
@@ -15,6 +27,7 @@ DEFAULT_SECONDS = 120.0
 DEMO_SECONDS = 30.0
 DEFAULT_RANK = 16
 MAX_STEPS = 10**9
+INITS = ("random", "embeddings", "residuals", "copying")  # each adds a head start to those before it
 _SECONDS_PER_UNIT = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(sec|min|[smh])\s*"
 
@@ -47,9 +60,24 @@ def _schedule(value: Any) -> str:
     return write_rounds(read_rounds(str(value), MAX_STEPS))
 
 
+def _fields(value: Any) -> dict[str, Any] | None:
+    """From a dict, or from the command's `FIELD=VALUE` words."""
+    expectation = ValueError("FIELD=VALUE, once for each field, as in norm_placement=post; or from Python, a dict")
+    try:
+        if isinstance(value, Mapping):
+            return plain_data(dict(value)) or None
+        pairs = [each.split("=", 1) for each in ([value] if isinstance(value, str) else value)]
+        fields = {name.strip().replace("-", "_"): read_value(text) for name, text in pairs}
+    except (TypeError, ValueError, AttributeError, RecursionError):
+        raise expectation from None
+    if len(fields) < len(pairs):
+        raise expectation
+    return fields or None
+
+
 _RUN, _MODEL, _TUNING = "Run", "Model (chosen from the text and the budget unless given)", "Optimizer"
 _BASE = "Fine-tuning"
-_NEW_MODEL_ONLY = ("preset", "tokenizer", "vocab_size", "layers", "width", "heads", "config")
+_NEW_MODEL_ONLY = ("preset", "tokenizer", "vocab_size", "layers", "width", "heads", "config", "set", "init")
 
 
 @dataclass(frozen=True)
@@ -64,6 +92,8 @@ class TrainOptions(ReadOptions):
     val: str | None = option(
         _RUN, str, path_or_name, "Validation data. Default: 5% of the data, held out.", metavar="FILE"
     )
+    eval_every: int | None = count(_RUN, 1, MAX_STEPS, "Steps between validations. Default: an epoch, or 120 at most.")
+    keep: int | None = count(_RUN, 2, 1000, "Keep N models from through the run, in _run/snapshots.")
     seed: int = count(_RUN, 0, LARGEST_SEED, "Seed for the weights and the order of the text.", default=0)
     device: str | None = option(_RUN, str, str, DEVICE_HELP, metavar="D")
     threads: int | None = count(_RUN, 1, 1024, "CPU threads. Default: the free cores; with --steps, all of them.")
@@ -83,7 +113,7 @@ class TrainOptions(ReadOptions):
 
     preset: str = option(_MODEL, str, _preset, f"Architecture: {', '.join(PRESETS)}.", "modern", "NAME")
     tokenizer: str = option(
-        _MODEL, str, path_or_name, "bpe, char, or a folder, tokenizer.json or Hub id.", "bpe", "NAME"
+        _MODEL, str, path_or_name, "bpe, char, word, or a folder, tokenizer.json or Hub id.", "bpe", "NAME"
     )
     vocab_size: int | None = count(_MODEL, MIN_BPE_VOCABULARY, 2**20, "Most tokens that BPE may learn.")
     context: int | None = count(_MODEL, 1, 2**16, "Tokens that the model sees at once.")
@@ -92,6 +122,12 @@ class TrainOptions(ReadOptions):
     heads: int | None = count(_MODEL, 1, 256, "Attention heads in each block.")
     config: str | None = option(
         _MODEL, str, path_or_name, "JSON of TinyGPTConfig fields, for any switch.", metavar="FILE"
+    )
+    set: dict[str, Any] | None = option(
+        _MODEL, list[str], _fields, "One such field, as in norm_placement=post. May be repeated.", metavar="FIELD=VALUE"
+    )
+    init: str | None = option(
+        _MODEL, str, any_case_of(INITS), f"How the weights start: {', '.join(INITS)}.", metavar="NAME"
     )
 
     optimizer: str | None = option(
@@ -108,8 +144,17 @@ class TrainOptions(ReadOptions):
         _TUNING, str, _schedule, "The steps over which the learning rate falls to 0.", metavar="START:END"
     )
 
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """From Python, `config` may also be a dict of fields, which is what `set` is."""
+        if isinstance(config := keywords.get("config"), Mapping) and not keywords.get("set"):
+            keywords = keywords | {"config": None, "set": config}
+        return super().from_keywords(keywords)
+
     def _conflicts(self) -> list[str]:
         conflicts = []
+        if self.keep and not self.out:
+            conflicts.append("--keep saves models in the output folder. Name one with --out.")
         if self.time and self.steps:
             conflicts.append("--time and --steps are both budgets. Give one of them.")
         if self.schedule and not self.steps:

@@ -54,8 +54,9 @@ class TrainResult:
         earlier = f"; the best, from step {metrics['best_step']:,}" if metrics["best_step"] < metrics["steps"] else ""
         share = metrics.get("scored_share", 1)
         part = f" on {format_size(metrics['bytes'])} of the validation text ({share:.1%})" if share < 1 else ""
+        matched = f"{metrics['exact_match']:.1%} exact match, " if "exact_match" in metrics else ""
         lines = [
-            f"Validation: {metrics['bits_per_byte']:.3f} bits per byte{part}, "
+            f"Validation: {matched}{metrics['bits_per_byte']:.3f} bits per byte{part}, "
             f"after {metrics['steps']:,} steps in {metrics['seconds']:.1f} s{earlier}"
         ]
         if teachers := metrics.get("teachers"):

@@ -25,7 +25,8 @@ def choose_round(model: PreTrainedModel, tokens: Tokens, state: Checkpoint, run:
     if state.is_out_of_time or clock.left() <= 0:
         return None
     steps_left, epoch = clock.left() * state.step / clock.elapsed(), tokens.count / plan.step_tokens
-    return next_round(plan, epoch, state.rounds, state.models, tokens.training_loss(model, plan.context), steps_left)
+    training_loss = tokens.training_score(model, plan.context).loss
+    return next_round(plan, epoch, state.rounds, state.models, training_loss, steps_left)
 
 
 def begin_round(model: PreTrainedModel, tokens: Tokens, state: Checkpoint, chosen: Round) -> None:

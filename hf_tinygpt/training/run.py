@@ -36,6 +36,10 @@ class Run:
     def metrics_file(self) -> Path:
         return (self.folder.unfinished if self.saves_aside else self.folder.private) / layout.METRICS
 
+    @property
+    def snapshots(self) -> Path:
+        return self.metrics_file.with_name(layout.SNAPSHOTS)
+
     @functools.cached_property
     def precision(self) -> str:
         return choose_precision(self.options.precision, self.processes.device, timed=bool(self.clock.budget))

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import hf_tinygpt
 from hf_tinygpt import InputError, train
 from hf_tinygpt.data.read.demo import demo_text
-from hf_tinygpt.evaluation.baselines import measure_baselines
-from hf_tinygpt.evaluation.copying import CopyFinder
+from hf_tinygpt.evaluation.findings.baselines import measure_baselines
+from hf_tinygpt.evaluation.findings.copying import CopyFinder
 from hf_tinygpt.evaluation.record import Excerpts
 from hf_tinygpt.evaluation.surprise import surprising_passage
 from support import invented, prose

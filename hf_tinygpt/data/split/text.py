@@ -21,6 +21,7 @@ MANY_DOCUMENTS = 20  # with fewer, whole documents would be a large or a lopside
 LONG_DOCUMENT = 1000  # bytes
 SMALL_DOCUMENT, SMALL_BULK = 4000, 0.9  # documents stay whole if that share of the text is in ones that small
 SHORTEST_STRETCH = 200  # bytes
+SHORT_WORD = 16  # bytes; even the stretches of a tiny text cut none in two
 
 Document = tuple[int, int]  # its hash and its size
 Copies = dict[Document, "array[int]"]  # the offset of each
@@ -152,8 +153,8 @@ def _stretches(text: Text, target: float) -> list[Passage]:
     for part in range(count):
         # Not at even steps, which could match the text's own period; nor at its ends, with contents and licences.
         middle = (part + 0.25 + draw.random() / 2) * text.stored / count
-        start = text.next_break(int(middle - length / 2), reach=length // 4)
-        end = text.next_break(start + length, reach=length // 4)
+        start = text.word_boundary(text.next_break(int(middle - length / 2), reach=length // 4), SHORT_WORD)
+        end = text.word_boundary(text.next_break(start + length, reach=length // 4), SHORT_WORD)
         for piece in text.read(start, end - start).split(END):
             if piece:
                 passages.append(Passage(piece, [(start, start + len(piece))]))

@@ -20,9 +20,9 @@ AVERAGED_SHARE = 0.125  # of the steps so far
 
 
 class BestWeights:
-    def __init__(self, parameters: list[Tensor], state: dict[str, Any]) -> None:
-        """`state` is a checkpoint's, or empty."""
-        self.parameters = parameters
+    def __init__(self, parameters: list[Tensor], state: dict[str, Any], every: int = AVERAGE_EVERY) -> None:
+        """`state` is a checkpoint's, or empty. The average is updated once in `every` steps."""
+        self.parameters, self.every = parameters, every
         self.average = [parameter.detach().clone() for parameter in parameters]
         self.best: list[Tensor] = state.get("best", [])
         self.loss, self.step = state.get("loss", math.inf), state.get("step", 0)
@@ -31,9 +31,9 @@ class BestWeights:
 
     @torch.no_grad()
     def update_average(self, step: int) -> None:
-        if step % AVERAGE_EVERY == 0:
+        if step % self.every == 0:
             for average, parameter in zip(self.average, self.parameters, strict=True):
-                average.lerp_(parameter, AVERAGE_EVERY / (AVERAGE_EVERY + AVERAGED_SHARE * step))
+                average.lerp_(parameter, self.every / (self.every + AVERAGED_SHARE * step))
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shutil
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 from ...evaluation.record import RunRecord
 from ...inference.loading import open_model
 from ...model.configuration_tinygpt import TinyGPTConfig
+from ...storage import layout
 from ...storage.folder import OutputFolder
 from ..checkpoint import Checkpoint
 from ..options import TrainOptions
@@ -50,6 +52,7 @@ class Extension:
             max_steps=steps,
             precision=pinned.get("precision", "f32"),
             optimizer=optimizer,
+            init=pinned.get("init", "random") if is_new else None,
             max_grad_norm=Plan.max_grad_norm if optimizer == "muon" else 1.0,
             config=config if is_new and isinstance(config, TinyGPTConfig) else None,
         )
@@ -85,6 +88,8 @@ class Extension:
         state.plan = dataclasses.replace(plan, schedule=schedule, max_steps=fresh.max_steps)
         run.metrics_file.parent.mkdir(exist_ok=True)
         run.metrics_file.write_bytes(self.record.steps)
+        if (kept := run.folder.private / layout.SNAPSHOTS).is_dir():
+            shutil.copytree(kept, run.snapshots, dirs_exist_ok=True)
 
     def describe(self, fresh: Plan, options: TrainOptions) -> str:
         plan, metrics = self.checkpoint.plan, self.metrics

@@ -24,6 +24,8 @@ TAGS = {
     "lr": "train/learning_rate",
     "grad_norm": "train/grad_norm",
     "validation_loss": "eval/loss",
+    "exact_match": "eval/exact_match",
+    "training_exact_match": "train/exact_match",
 }
 
 
@@ -35,6 +37,7 @@ class Progress:
         self.metrics = run.metrics_file.open("a" if first_step else "w", encoding="utf-8", buffering=1)
         self.clock, self.first_step, self.began = run.clock, first_step, run.clock.elapsed()
         self.smoothed_loss: float | None = None
+        self.matched: list[str] = []  # the latest exact match, if there is one
         self.bar = progress_bar(
             initial=first_step,
             total=max(plan.expected_steps, first_step + 1),
@@ -55,7 +58,9 @@ class Progress:
         if self.clock.budget and last_step == self.rounds[-1].end:  # further rounds may fill the time
             last_step = max(last_step, step + int(self.clock.left() / step_seconds))
         self.bar.total, left = last_step, min((last_step - step) * step_seconds, max(0, self.clock.left()))
-        facts = [*self._role(), f"loss {self.smoothed_loss:.3f}", f"{tqdm.format_interval(left)} left"]
+        if "exact_match" in figures:
+            self.matched = [f"exact match {figures['exact_match']:.1%}"]
+        facts = [*self._role(), f"loss {self.smoothed_loss:.3f}", *self.matched, f"{tqdm.format_interval(left)} left"]
         self.bar.set_postfix_str(", ".join(facts), refresh=False)
         with contextlib.suppress(OSError):  # whatever read the bar has gone, which is no reason to lose the run
             self.bar.update()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...data.options import OWN_TOKENIZERS
 from ...data.read.records import HUB_PREFIX
 from ...data.store import Text
 from ...publishing.card import (
@@ -20,7 +21,7 @@ from ...publishing.card import (
     literal,
     public_name,
 )
-from ...runtime.options import flag
+from ...runtime.options import flag, write_setting
 from ...runtime.terminal import format_size, shell_command
 from ..options import MAX_STEPS, TrainOptions
 
@@ -29,7 +30,7 @@ LONGER, LOWER = 3, 3  # times the budget, and the learning rate
 
 def local_models(options: TrainOptions) -> dict[str, str]:
     """The options that name a model or a tokenizer on this machine."""
-    names = {"base": options.base, "tokenizer": None if options.tokenizer in ("bpe", "char") else options.tokenizer}
+    names = {"base": options.base, "tokenizer": None if options.tokenizer in OWN_TOKENIZERS else options.tokenizer}
     return {option: name for option, name in names.items() if name and is_local(name)}
 
 
@@ -72,7 +73,10 @@ def _command(files: Sequence[str], options: TrainOptions, processes: int, show_p
     program = ["torchrun", "--nproc-per-node", str(processes), "-m", "hf_tinygpt"] if processes > 1 else ["tinygpt"]
     words = [*program, "train", *map(show_path, files)]
     for name, value in shown.items():
-        words += [flag(name)] if value is True else [flag(name), str(value)]
+        if name == "set":
+            words += [word for field in value.items() for word in ("--set", write_setting(*field))]
+        else:
+            words += [flag(name)] if value is True else [flag(name), str(value)]
     return shell_command(words)
 
 
@@ -96,7 +100,10 @@ def card_facts(pinned: TrainOptions, record: dict[str, Any], items: str, scored:
     if "base_loss" in metrics:
         results[0] += f", from {metrics['base_bits_per_byte']:.3f} before fine-tuning"
         results[1] += f", from {metrics['base_loss']:.3f}"
-    results.append(f"Both on {format_size(metrics['bytes'])} of held-out {scored}, at step {metrics['best_step']:,}")
+    results += [f"Exact match: {metrics['exact_match']:.1%} of the replies"] if "exact_match" in metrics else []
+    results.append(
+        f"Measured on {format_size(metrics['bytes'])} of held-out {scored}, at step {metrics['best_step']:,}"
+    )
     listed = files if len(files) <= FILES_SHOWN else [*files[:FILES_SHOWN], "..."]
     return CardFacts(
         origin=origin,

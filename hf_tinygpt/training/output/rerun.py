@@ -17,9 +17,9 @@ from ..options import TrainOptions
 from .extending import Extension, is_extension
 from .record import local_models
 
-# These change where and how a run works, but not what it is asked to make. The files of the last two count by content.
-_INCIDENTAL = ("out", "overwrite", "quiet", "device", "threads", "report_to", "val", "config")
-_CONTENTS = {"data": "the training text", "validation": "--val's text", "switches": "--config's content"}
+# These change where and how a run works, but not what it is asked to make. The last three count by content.
+_INCIDENTAL = ("out", "overwrite", "quiet", "device", "threads", "report_to", "val", "config", "set")
+_CONTENTS = {"data": "the training text", "validation": "--val's text", "switches": "--config's or --set's content"}
 
 
 def identify(options: TrainOptions, data: dict[str, Any], switches: dict[str, Any]) -> dict[str, Any]:

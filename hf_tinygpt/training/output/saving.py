@@ -28,6 +28,10 @@ SAMPLE_SHARE = 0.03  # of the budget, when training has left no more
 LATE, UNUSED_SHARE = 1.1, 0.1  # of the budget
 
 
+class Diverged(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Prepared:
     """All that the first process makes before the first step."""
@@ -35,8 +39,8 @@ class Prepared:
     model: PreTrainedModel
     tokens: Tokens
     checkpoint: Checkpoint  # to start from
-    options: TrainOptions  # with the sizes from --config
-    switches: dict[str, Any]  # its other fields
+    options: TrainOptions  # with the sizes from --config and --set
+    switches: dict[str, Any]  # their other fields
     data: dict[str, Any]  # what run.json says of the data
     sources: list[str]  # the data as it was named
 
@@ -54,7 +58,7 @@ def finish(prepared: Prepared, outcome: Outcome, run: Run) -> RunRecord | None:
         saved = f" The best model so far, from step {outcome.best.step:,}, is in {target.path}."
     if outcome.status == "diverged":
         again = ", with --overwrite or another --out" if saved or run.folder.has_checkpoints() else ""
-        raise InputError(f"Training diverged at step {outcome.step}: the loss is NaN.{saved} Try a lower --lr{again}.")
+        raise Diverged(f"Training diverged at step {outcome.step}: the loss is NaN.{saved} Try a lower --lr{again}.")
     say(f"Interrupted at step {outcome.step}.{saved} Run the same command to continue.")
     return None
 
@@ -86,7 +90,7 @@ def _score_and_save(prepared: Prepared, outcome: Outcome, run: Run, folder: Outp
         "identity": checkpoint.identity,
         **prepared.data,
         "metrics": {
-            **dataclasses.asdict(score),
+            **{name: value for name, value in vars(score).items() if value is not None},
             "steps": outcome.step,
             "best_step": outcome.best.step,
             "trained_tokens": outcome.step * plan.step_tokens,
@@ -116,7 +120,8 @@ def _score_and_save(prepared: Prepared, outcome: Outcome, run: Run, folder: Outp
 def _pinned(prepared: Prepared, outcome: Outcome) -> TrainOptions:
     """The options that repeat the run by steps, with nothing left to choose."""
     options, steps = prepared.checkpoint.plan.pin(prepared.options), outcome.step
-    switches = str(Path(options.out, layout.PRIVATE, layout.SWITCHES)) if options.out else options.config
+    # A file can change, so the command names the run's own copy of its fields, or else spells them out.
+    own_copy = options.config and options.out and prepared.switches
     return dataclasses.replace(
         options,
         vocab_size=prepared.tokens.vocab_size,
@@ -126,5 +131,6 @@ def _pinned(prepared: Prepared, outcome: Outcome) -> TrainOptions:
         schedule=write_rounds(prepared.checkpoint.rounds),
         device=prepared.model.device.type,
         threads=torch.get_num_threads(),
-        config=switches if prepared.switches else None,
+        config=str(Path(options.out or "", layout.PRIVATE, layout.SWITCHES)) if own_copy else None,
+        set=None if own_copy else prepared.switches or None,
     )

@@ -16,11 +16,12 @@ from ...data.encoding import check_lossless, lost_characters
 from ...data.split.text import Split
 from ...data.store import Text
 from ...data.tokenizer import END_OF_TEXT, embedding_rows, start_token_id
+from ...data.words import add_symbols, is_word_tokenizer
 from ...inference.loading import check_causal, check_ids_fit, end_token_ids, open_model, vocabulary_size, window_size
 from ...model.configuration_tinygpt import TinyGPTConfig, vocabulary_digest
 from ...publishing.card import is_local
 from ...runtime.errors import InputError
-from ...runtime.terminal import logging_errors_only, say
+from ...runtime.terminal import first_few, logging_errors_only, say
 from ...storage.reading import read_record
 from ..budget import Clock
 from ..options import DEFAULT_RANK, TrainOptions
@@ -40,7 +41,6 @@ from .sizing import (
 )
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-TOKENS_SHOWN = 20
 SCORED_BYTES_X_PARAMETERS, LEAST_SCORED_BYTES = 2 * 10**12, 4000  # 24 kB for distilgpt2: a few seconds on two cores
 
 # Tuned on distilgpt2 and on a 0.7M Shakespeare model, with TinyStories and with instruction data.
@@ -81,13 +81,13 @@ class BaseModel:
         self, split: Split, options: TrainOptions, compute: Compute | None
     ) -> tuple[PreTrainedTokenizerBase, None]:
         """The base's own, with an end-of-text token if it has none, and a token for each character that has none."""
-        tokenizer = self.tokenizer
-        lost = [
-            character for side in (split.training, split.validation) for character in lost_characters(tokenizer, side)
-        ]
-        characters = sorted({*lost, *self._spelt_in_bytes(split.training)})
-        known = set(tokenizer.get_vocab())
-        tokenizer.add_tokens([AddedToken(character, normalized=False) for character in characters])
+        tokenizer, sides, known = self.tokenizer, (split.training, split.validation), set(self.tokenizer.get_vocab())
+        if is_word_tokenizer(tokenizer):
+            add_symbols(tokenizer, *sides)
+        else:
+            lost = [character for side in sides for character in lost_characters(tokenizer, side)]
+            characters = sorted({*lost, *self._spelt_in_bytes(split.training)})
+            tokenizer.add_tokens([AddedToken(character, normalized=False) for character in characters])
         if tokenizer.eos_token is None:
             tokenizer.add_special_tokens({"eos_token": END_OF_TEXT})
         check_lossless(tokenizer, split.training)
@@ -95,11 +95,7 @@ class BaseModel:
 
         if new_rows := embedding_rows(tokenizer) - self.old_rows:
             added = sorted(set(tokenizer.get_vocab()) - known, key=lambda token: (-len(token), token))
-            more = f" and {len(added) - TOKENS_SHOWN:,} more" if len(added) > TOKENS_SHOWN else ""
-            say(
-                f"Added {new_rows:,} embedding rows, for tokens that the base lacks: "
-                f"{' '.join(map(repr, added[:TOKENS_SHOWN]))}{more}"
-            )
+            say(f"Added {new_rows:,} embedding rows, for tokens that the base lacks: {first_few(added)}")
         self._add_rows(options.seed)
         return tokenizer, None
 
@@ -147,7 +143,10 @@ class BaseModel:
         max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MUON_EPOCHS * tokens.count / plan.step_tokens))
         decay = MUON_WEIGHT_DECAY if options.weight_decay is None else options.weight_decay
         expected, lr, own = min(plan.expected_steps, max_steps), MUON_LR, self.record.get("metrics", {})
-        if "steps" in own and tokens.quick_loss(self.model, plan.context, FAMILIAR_TOKENS) < FAMILIAR * own["loss"]:
+        if (
+            "steps" in own
+            and tokens.quick_score(self.model, plan.context, FAMILIAR_TOKENS).loss < FAMILIAR * own["loss"]
+        ):
             # On text like its own, a short run cannot win back what large updates would shake loose.
             lr *= min(1, max(0.1, 0.5 * math.sqrt(expected / own["steps"])))
         chosen: dict[str, Any] = {

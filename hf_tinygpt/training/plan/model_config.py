@@ -1,6 +1,7 @@
-"""A run's `TinyGPTConfig`: the preset, under the `--config` file, under the size options."""
+"""A run's `TinyGPTConfig`: the preset, under the `--config` file, under `--set` and the size options."""
 
 import copy
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from ...data.read.reading import read_json
 from ...data.tokenizer import embedding_rows, start_token_id
 from ...model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ...runtime.errors import InputError
+from ...runtime.options import flag
 from ..options import TrainOptions
-from .copying_start import COPYING_SWITCHES
 
 MAX_PARAMETERS = 1_000_000_000  # far above GPT-2's 124M; it catches a slip before memory runs out
 # `generate` then sees three quarters of the window at least. The tutorials' presets keep the tutorials' rule.
@@ -27,44 +28,74 @@ _FOLLOW_WIDTH_AND_HEADS = ("head_dim", "num_key_value_heads", "intermediate_size
 # What a saved config.json says about that model's files and tokenizer, which a new run has its own of.
 _NOT_SWITCHES = {"model_type", "architectures", "auto_map", "transformers_version", "dtype", "tokenizer_digest"}
 _NOT_SWITCHES |= {*TOKEN_ID_FIELDS}
+# Sizes that suit any other field's value.
+_ROOMY = {"num_attention_heads": math.factorial(16), "head_dim": 2**10 * 3 * 5**3, "max_position_embeddings": 2**16}
 
 
-def read_config_file(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any]]:
-    """The options with the file's sizes filled in where they were not given, and the file's other fields."""
-    if options.config is None:
-        return options, {}
-    fields = read_json(Path(options.config), f"--config {options.config}")
+def read_switches(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any]]:
+    """The options with the sizes from `--config` and `--set` filled in, and the other fields of those two."""
+    in_file, given = _read_file(options), options.set or {}
+    # A dict may be a whole saved config too. Fields that were named one by one are never passed over.
+    saved, asked = (in_file | given, {}) if "model_type" in given else (in_file, given)
+    _check_agreement(options, saved, asked)
+    window = options.context or asked.get("max_position_embeddings")
+    if (
+        "model_type" in saved
+        and window not in (None, saved.get("max_position_embeddings"))
+        and saved.get("window_step", 1) != 1
+    ):
+        del saved["window_step"]  # it was made for the saved model's window
+    if options.tokenizer != "bpe":
+        saved.pop("vocab_size", None)
+    switches = {name: value for name, value in (saved | asked).items() if name not in _NOT_SWITCHES}
+    sizes = {option: switches.pop(field) for option, field in FIELD_OF_OPTION.items() if field in switches}
+    try:
+        check_each_switch(switches)
+        return (TrainOptions.from_keywords(sizes | options.given()) if sizes else options), switches
+    except InputError as error:
+        raise InputError(f"In {_source(options)}: {error}") from error
+
+
+def _read_file(options: TrainOptions) -> dict[str, Any]:
+    fields = read_json(Path(options.config), f"--config {options.config}") if options.config else {}
     if not isinstance(fields, dict):
         raise InputError(f'--config {options.config} must hold one JSON object, such as {{"hidden_act": "gelu"}}.')
-
-    _check_agreement(options, fields)
-    sizes = {option: fields.pop(field) for option, field in FIELD_OF_OPTION.items() if field in fields}
-    if (
-        "model_type" in fields
-        and options.context not in (None, sizes.get("context"))
-        and fields.get("window_step", 1) != 1
-    ):
-        del fields["window_step"]  # it was made for the saved model's window
-    if options.tokenizer != "bpe":
-        sizes.pop("vocab_size", None)
-    switches = {name: value for name, value in fields.items() if name not in _NOT_SWITCHES}
-    try:
-        return TrainOptions.from_keywords(sizes | options.given()), switches
-    except InputError as error:
-        raise InputError(f"In --config {options.config}: {error}") from error
+    return fields
 
 
-def _check_agreement(options: TrainOptions, fields: dict[str, Any]) -> None:
+def _source(options: TrainOptions) -> str:
+    return " and ".join([f"--config {options.config}"] * bool(options.config) + ["--set"] * bool(options.set))
+
+
+def check_each_switch(switches: dict[str, Any]) -> None:
+    """Refuse a name or a value that no model could have. Whether they fit together is known only with the sizes."""
+    for name, value in switches.items():
+        positions = "learned" if name == "head_dim" else "rotary"
+        try:
+            TinyGPTConfig.from_preset(
+                "modern", **_ROOMY | {"position_embedding_type": positions, name: copy.deepcopy(value)}
+            )
+        except Exception as error:  # Transformers' own checks of a config do not raise ValueError
+            raise InputError(str(error)) from error
+
+
+def _check_agreement(options: TrainOptions, saved: dict[str, Any], asked: dict[str, Any]) -> None:
     """Refuse what would silently give another model than the options ask for, or work only for some chosen sizes."""
-    source = f"--config {options.config}"
+    source, fields = _source(options), saved | asked
+    if ignored := sorted(_NOT_SWITCHES & asked.keys()):
+        raise InputError(f"--set {ignored[0]} would do nothing: a run takes that from its tokenizer or its files.")
+    for option, field in FIELD_OF_OPTION.items():
+        if field in asked and getattr(options, option) not in (None, asked[field]):
+            raise InputError(f"{flag(option)} and --set {field} are the same size, and differ. Give one of them.")
     if "model_type" in fields and options.preset != TrainOptions.preset:
         raise InputError(f"{source} is a whole saved config, so --preset {options.preset} would do nothing. Drop one.")
-    dependent = [name for name in _FOLLOW_WIDTH_AND_HEADS if name in fields]
+    dependent = [name for name in _FOLLOW_WIDTH_AND_HEADS if name in saved and name not in asked]
     for option in ("width", "heads"):
-        asked, in_file = getattr(options, option), fields.get(FIELD_OF_OPTION[option])
-        if dependent and asked and in_file and asked != in_file:
+        field = FIELD_OF_OPTION[option]
+        size, in_file = getattr(options, option) or asked.get(field), saved.get(field)
+        if dependent and size and in_file and size != in_file:
             raise InputError(
-                f"--{option} {asked} differs from the {in_file} in {source}, and the file's {', '.join(dependent)} "
+                f"--{option} {size} differs from the {in_file} in {source}, and the file's {', '.join(dependent)} "
                 f"would not follow. Remove those from the file, or leave --{option} out."
             )
     if "num_key_value_heads" in fields and not options.heads and "num_attention_heads" not in fields:
@@ -86,13 +117,10 @@ def build_config(sized: TrainOptions, switches: dict[str, Any], tokenizer: PreTr
     }
     stepped = is_modern(sized.preset, switches) and (sized.context or 0) >= SHORTEST_STEPPED_WINDOW
     window = {"window_step": (sized.context or 0) // STEPS_IN_WINDOW if stepped else 1}
-    # Without a layer norm, QKV biases would leave some models with no GGUF architecture.
-    suits_copying = is_modern(sized.preset, switches) and switches.get("norm_type", "layer") == "layer"
-    copying = copy.deepcopy(COPYING_SWITCHES) if suits_copying and "rope_theta" not in switches else {}
     try:
-        config = TinyGPTConfig.from_preset(sized.preset, **window | copying | switches | sizes | tokenizer_fields)
+        config = TinyGPTConfig.from_preset(sized.preset, **window | copy.deepcopy(switches) | sizes | tokenizer_fields)
     except Exception as error:  # Transformers' own checks of a config do not raise ValueError
-        source = f" and --config {sized.config}" if sized.config else ""
+        source = f" and {_source(sized)}" if switches else ""
         raise InputError(f"--width {sized.width}, --heads {sized.heads}{source} make no model: {error}") from error
     if (parameters := matrix_parameters(config)) > MAX_PARAMETERS:
         raise InputError(

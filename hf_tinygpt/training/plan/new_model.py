@@ -12,12 +12,14 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from ...data.encoding import check_lossless
 from ...data.split.text import Split
 from ...data.tokenizer import borrow_tokenizer, train_bpe, train_characters
+from ...data.words import is_word_tokenizer, train_words
 from ...model.modeling_tinygpt import TinyGPTForCausalLM
-from ..options import TrainOptions
+from ...runtime.errors import InputError
+from ..options import INITS, TrainOptions
 from ..step.memory import check_memory
 from ..step.processes import Processes
 from ..tokens.prepare import Tokens
-from .copying_start import can_copy, start_copying
+from .copying_start import COPYING_SWITCHES, can_copy, start_copying
 from .embedding_start import start_embeddings
 from .model_config import build_config, is_modern, matrix_parameters
 from .sizing import SAMPLE_TEMPERATURE, Compute, Plan, choose_vocab_size, expected_bytes, make_plan
@@ -30,7 +32,7 @@ LOGIT_GAIN = 1.3  # tuned on Shakespeare and on Python's library
 
 @dataclass(frozen=True)
 class NewModel:
-    switches: dict[str, Any]  # config fields, from --config
+    switches: dict[str, Any]  # config fields, from --config and --set
     window = math.inf
 
     def make_tokenizer(
@@ -40,6 +42,8 @@ class NewModel:
         text = split.training
         if options.tokenizer == "char":
             return train_characters(text.characters), None
+        if options.tokenizer == "word":
+            return train_words(text, split.validation), None
         if options.tokenizer != "bpe":
             tokenizer = borrow_tokenizer(options.tokenizer)
             check_lossless(tokenizer, text)
@@ -58,8 +62,20 @@ class NewModel:
         return make_plan(options, tokens.count, len(tokens.tokenizer), compute, longest)
 
     def complete(self, plan: Plan, tokens: Tokens, options: TrainOptions) -> Plan:
-        config = plan.config or build_config(plan.pin(options), self.switches, tokens.tokenizer)
-        return dataclasses.replace(plan, config=config, modern_start=is_modern(options.preset, vars(config)))
+        if plan.config:  # the run is going on
+            return plan
+        sized, tokenizer = plan.pin(options), tokens.tokenizer
+        config = build_config(sized, self.switches, tokenizer)
+        best = "residuals" if config.norm_placement == "pre" else "embeddings"
+        default = None if is_modern(options.preset, vars(config)) else "random"
+        if (options.init or default) in (None, "copying") and "rope_theta" not in self.switches:
+            for_copying = build_config(sized, COPYING_SWITCHES | self.switches, tokenizer)
+            if can_copy(for_copying):
+                config, best = for_copying, "copying"
+        init = options.init or default or best
+        if INITS.index(init) > INITS.index(best):
+            raise InputError(f"--init {init} does not suit this model's sizes or switches. Use --init {best}.")
+        return dataclasses.replace(plan, config=config, init=init)
 
     def build(self, tokens: Tokens, plan: Plan, processes: Processes) -> PreTrainedModel:
         config = plan.config
@@ -67,6 +83,7 @@ class NewModel:
         check_memory(config, matrix_parameters(config), plan, tokens.longest_row(plan), processes)
         model = untrained_model(tokens, plan, plan.seed)
         tokens.tokenizer.model_max_length = config.max_position_embeddings
+        unknown = [tokens.tokenizer.unk_token_id] if is_word_tokenizer(tokens.tokenizer) else []
         model.generation_config = GenerationConfig(
             do_sample=True,
             temperature=SAMPLE_TEMPERATURE,
@@ -74,28 +91,28 @@ class NewModel:
             bos_token_id=config.bos_token_id,
             eos_token_id=config.eos_token_id,
             pad_token_id=config.pad_token_id,
-            suppress_tokens=None if config.pad_token_id == config.eos_token_id else [config.pad_token_id],
+            suppress_tokens=sorted({config.pad_token_id, *unknown} - {config.eos_token_id}) or None,
         )
         return model
 
 
 @torch.no_grad()
 def untrained_model(tokens: Tokens, plan: Plan, seed: int) -> TinyGPTForCausalLM:
-    """Random weights. A `modern` model's are then given a head start."""
+    """Random weights, with the head start that the plan names."""
     config = copy.deepcopy(plan.config)
     assert config
     torch.default_generator.manual_seed(seed)
     model = TinyGPTForCausalLM(config)
-    if not plan.modern_start:
+    if plan.init in (None, "random"):
         return model
     if tokens.stream is not None:
         start_embeddings(model.model.embed_tokens.weight, tokens.stream.ids, config.initializer_range)
-    if config.norm_placement == "pre":  # each block starts by adding nothing, so that noise does not drown the rest
+    if plan.init != "embeddings":  # each block starts by adding nothing, so that noise does not drown the rest
         for name, weight in model.named_parameters():
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 weight.mul_(SILENT)
             elif name == "model.norm.weight":
                 weight.mul_(LOGIT_GAIN)
-    if can_copy(config):
+    if plan.init == "copying":
         start_copying(model)
     return model

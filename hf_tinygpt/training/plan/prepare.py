@@ -40,7 +40,9 @@ def plan_run(tokens: Tokens, start: Start, options: TrainOptions, run: Run, resu
         )
     schedule = plan.schedule or options.schedule or (str(Schedule.for_steps(options.steps)) if options.steps else None)
     keeps = bool(options.base) or options.weight_decay is not None
-    plan = dataclasses.replace(plan, seed=options.seed, schedule=schedule, keeps_weight_decay=keeps)
+    plan = dataclasses.replace(
+        plan, seed=options.seed, eval_every=options.eval_every, schedule=schedule, keeps_weight_decay=keeps
+    )
     return start.complete(plan, tokens, options)
 
 

@@ -81,11 +81,12 @@ class Plan:
     keeps_weight_decay: bool = False  # in later rounds too
     precision: str = "f32"
     seed: int = 0
+    eval_every: int | None = None  # steps; None leaves it to the monitor
     schedule: str | None = None  # a timed run makes its own as it goes
     optimizer: Literal["muon", "adamw"] = "muon"
     max_grad_norm: float = 0.3  # the first steps' large gradients would otherwise hold AdamW back for a hundred more
     config: TinyGPTConfig | None = None  # of a new model
-    modern_start: bool = False  # whether its weights start from the text's statistics, and as a copying circuit
+    init: str | None = None  # how its weights start
     lora_rank: int | None = None
     first_new_token: int | None = None  # if any were added to a base model
 
@@ -95,7 +96,7 @@ class Plan:
 
     def pin(self, options: TrainOptions) -> TrainOptions:
         """The options that would choose this plan's sizes."""
-        names = ("layers", "width", "heads", "context", "batch_size", "lr", "weight_decay", "precision")
+        names = ("layers", "width", "heads", "context", "batch_size", "lr", "weight_decay", "precision", "init")
         pinned = {name: getattr(self, name) for name in names}
         return dataclasses.replace(options, optimizer=self.optimizer if options.base else None, **pinned)
 
@@ -156,7 +157,7 @@ def plan_for(
     return Plan(
         layers=shape.layers,
         width=shape.width,
-        heads=options.heads or _choose_heads(shape.width),
+        heads=options.heads or choose_heads(shape.width),
         context=shape.context,
         row_tokens=shape.context,
         batch_size=shape.batch_size,
@@ -181,7 +182,7 @@ def _adapt(shape: Shape, options: TrainOptions, tokens: int, longest: float) -> 
     )
 
 
-def _choose_heads(width: int) -> int:
+def choose_heads(width: int) -> int:
     counts = [heads for heads in range(1, width // 2 + 1) if width % (2 * heads) == 0] or [1]
     return min(
         counts, key=lambda heads: abs(math.log(width / heads / min(HEAD_SIZE, max(8, width / 2))))

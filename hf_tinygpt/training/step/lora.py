@@ -1,6 +1,7 @@
 """Training through PEFT's low-rank adapters, which are merged into the weights at the end."""
 
 import contextlib
+import copy
 import importlib.util
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from ...runtime.errors import InputError
 from ..optimizer import token_tables
 
 ALPHA_PER_RANK = 2
+_WRAPPER = "_with_adapters"  # PEFT's model around ours, while it trains
 
 
 def check_peft_installed() -> None:
@@ -37,9 +39,15 @@ def adapted(model: PreTrainedModel, rank: int, first_new_token: int | None) -> I
     with_adapters: Any = get_peft_model(model, settings)  # changes the model in place
     tables = token_tables(model) if first_new_token else []
     hooks = [table.requires_grad_().register_hook(new_rows_only) for table in tables]
+    vars(model)[_WRAPPER] = with_adapters
     yield
-    with_adapters.merge_and_unload()
+    vars(model).pop(_WRAPPER).merge_and_unload()
     for hook in hooks:
         hook.remove()
     for parameter in trainable:
         parameter.requires_grad_()
+
+
+def merged(model: PreTrainedModel) -> PreTrainedModel:
+    """A copy with the adapters merged into its weights, or the model itself if it has none."""
+    return copy.deepcopy(vars(model)[_WRAPPER]).merge_and_unload() if _WRAPPER in vars(model) else model

@@ -11,11 +11,12 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...data.batches import ExampleDataset
-from ...data.chat_format import ChatFormat, Example, fitting_examples, teach_chat
+from ...data.chat_format import ChatFormat, Example, fitting_examples, has_short_replies, teach_chat
 from ...data.conversations import count_characters, first_exchange, spread_conversations
 from ...data.split.text import Split
 from ...evaluation.record import Excerpts
-from ...evaluation.scoring import Score, collator_for, score_replies
+from ...evaluation.replies import score_replies
+from ...evaluation.scoring import Score, collator_for
 from ...inference.sampling import sample_reply
 from ..budget import Clock
 from ..options import TrainOptions
@@ -46,6 +47,10 @@ class ConversationTokens:
         """A model's own template may end a reply with another marker than its end-of-text token."""
         markers, example = ChatFormat(self.tokenizer).markers, self.training[0]
         return next((int(token) for token in example.ids[example.is_reply][::-1] if token in markers), None)
+
+    @functools.cached_property
+    def has_short_replies(self) -> bool:
+        return has_short_replies(self.validation)
 
     @functools.cached_property
     def count(self) -> int:
@@ -79,17 +84,21 @@ class ConversationTokens:
         return lambda rows: collate([dataset[row] for row in rows])
 
     def score(self, model: PreTrainedModel, context: int) -> Score:
-        return score_replies(model, self.validation, context)
+        return self._score(model, self.validation, context)
 
-    def quick_loss(self, model: PreTrainedModel, context: int, tokens: int) -> float:
-        """The loss on about that many validation tokens."""
+    def quick_score(self, model: PreTrainedModel, context: int, tokens: int) -> Score:
+        """On about that many validation tokens."""
         fitting = [example for example in self.checked if len(example) <= context + 1] or self.validation
         count = np.searchsorted(np.cumsum([len(example) for example in fitting]), tokens) + 1
-        return score_replies(model, fitting[:count], context).loss
+        return self._score(model, fitting[:count], context)
 
-    def training_loss(self, model: PreTrainedModel, context: int) -> float:
-        """The loss on as many training records as are held out, spread evenly."""
-        return score_replies(model, self.training[:: max(1, len(self.training) // len(self.validation))], context).loss
+    def training_score(self, model: PreTrainedModel, context: int, tokens: float = math.inf) -> Score:
+        """On as many training records as are held out, or about that many tokens if that is less, spread evenly."""
+        stride = max(1, len(self.training) // len(self.validation), int(self.count / tokens))
+        return self._score(model, self.training[::stride], context)
+
+    def _score(self, model: PreTrainedModel, examples: list[Example], context: int) -> Score:
+        return score_replies(model, self.tokenizer, examples, context, with_match=self.has_short_replies)
 
     def sample(self, model: PreTrainedModel, seed: int, tokens: int, max_time: float | None = None) -> str:
         request, _ = first_exchange(self.excerpts.validation_conversations[0])

@@ -44,6 +44,7 @@ class TextTokens:
 
     nouns = ("documents", "text")  # what the data holds, and what the loss is on
     has_fixed_shapes = True
+    has_short_replies = False
     end_of_reply = None
 
     @property
@@ -80,15 +81,15 @@ class TextTokens:
     def score(self, model: PreTrainedModel, context: int) -> Score:
         return score_model(model, self.validation, text_bytes=self.validation_bytes, context=context)
 
-    def quick_loss(self, model: PreTrainedModel, context: int, tokens: int) -> float:
-        """The loss on about that many validation tokens."""
+    def quick_score(self, model: PreTrainedModel, context: int, tokens: int) -> Score:
+        """On about that many validation tokens."""
         part = TokenStream(self.checked.ids[: tokens + 1], self.checked.is_text[: tokens + 1])
-        return score_model(model, part, text_bytes=1, context=context).loss
+        return score_model(model, part, text_bytes=1, context=context)
 
-    def training_loss(self, model: PreTrainedModel, context: int) -> float:
-        """The loss on an even sample of the training text."""
+    def training_score(self, model: PreTrainedModel, context: int) -> Score:
+        """On an even sample of the training text."""
         sample = encode_documents(self.tokenizer, Text.of(self.excerpts.training).sample(CHECKED_CHARACTERS))
-        return score_model(model, sample, text_bytes=1, context=context).loss
+        return score_model(model, sample, text_bytes=1, context=context)
 
     def sample(self, model: PreTrainedModel, seed: int, tokens: int, max_time: float | None = None) -> str:
         count = SHORT_SAMPLES if self.training_bytes < SHORT_DOCUMENT * self.documents else 1

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from .record import RunRecord
+from ..record import RunRecord
+from ..scoring import Score
 
 # Rules of thumb, set on prose in three languages, code, names, sums and instructions.
 SLIGHT_GAP, WIDE_GAP = 0.08, 0.25  # the model does better on its training text than on held-out text by this share
@@ -11,6 +12,7 @@ RISE = 1.03  # of the validation loss after its lowest
 LEVEL = 0.005  # the most that the second half of a run gains, once its validation loss has levelled off
 LAST_PART = 0.9  # of the steps; a run that is still learning has its best model there
 FEW_EPOCHS, FEW_EPOCHS_FROM_A_BASE, MANY_EPOCHS = 5, 2, 20
+LEARNT = 0.98  # exact match
 
 
 class Fit(NamedTuple):
@@ -19,9 +21,8 @@ class Fit(NamedTuple):
     advice: str | None = None  # which of the record's `next_commands` would help
 
 
-def judge_fit(run: RunRecord, on_training: float) -> Fit:
-    """`on_training` is the bits per byte on the training text."""
-    metrics = run.fields["metrics"]
+def judge_fit(run: RunRecord, training_score: Score) -> Fit:
+    metrics, on_training = run.fields["metrics"], training_score.bits_per_byte
     held_out, epochs, has_base = metrics["bits_per_byte"], metrics["passes"], "base_loss" in metrics
     figures = (
         f"{on_training:.2f} bits per byte on its training text and {held_out:.2f} on held-out text, "
@@ -34,6 +35,8 @@ def judge_fit(run: RunRecord, on_training: float) -> Fit:
     if held_out > (base := metrics.get("base_bits_per_byte", held_out)):
         finding = f"Worse than its base, which needed {base:.2f}: {figures}. Lower --lr, or keep the base."
         return Fit("worse than its base", finding, "lower_lr")
+    if task := _judge_task(run, training_score.exact_match or 0):
+        return task
 
     checks = {row["step"]: row["validation_loss"] for row in run.rows("validation_loss")} or {0: 0}
     lowest, halfway = min(checks.values()), [loss for step, loss in checks.items() if step <= metrics["steps"] / 2]
@@ -74,3 +77,15 @@ def judge_fit(run: RunRecord, on_training: float) -> Fit:
     time = "and more time may gain a little" if teachers_help else "but more time would gain little"
     time = "and so would more time: it was still learning" if is_learning else time
     return Fit("well-fitted", f"Well fitted: {figures}. More text would help, {time}.", longer)
+
+
+def _judge_task(run: RunRecord, on_training: float) -> Fit | None:
+    """For a model that gets its own records right. Its losses are near 0, where their ratio says nothing."""
+    held_out, epochs = run.score.exact_match, run.fields["metrics"]["passes"]
+    if held_out is None or max(on_training, held_out) < LEARNT:
+        return None
+    figures = f"{on_training:.1%} exact match in training and {held_out:.1%} held out, after {epochs:.1f} epochs"
+    if held_out >= LEARNT:
+        return Fit("well-fitted", f"Well fitted: {figures}. It has learnt the task.")
+    later = "If the replies follow a rule, it may find that much later (grokking)"
+    return Fit("overfitting", f"Overfitting: {figures}. More records would help most. {later}.", "longer")

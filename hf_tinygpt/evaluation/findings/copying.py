@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.conversations import first_exchange
-from ..data.read.reading import count_bytes
-from ..inference.novelty import COINCIDENCE_BITS, run_hashes
-from ..inference.sampling import sample_documents, sample_reply
-from .record import Excerpts, RunRecord
+from ...data.conversations import first_exchange
+from ...data.read.reading import count_bytes
+from ...inference.novelty import COINCIDENCE_BITS, run_hashes
+from ...inference.sampling import sample_documents, sample_reply
+from ..record import Excerpts, RunRecord
 
 SHORTEST_RUN, LONGEST_RUN = 8, 64
 MUCH_COPYING = 0.25  # above what the held-out text shares with the training text

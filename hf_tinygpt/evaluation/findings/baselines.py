@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import pyppmd
 
-from ..runtime.terminal import format_size
-from .record import RunRecord
+from ...runtime.terminal import format_size
+from ..record import RunRecord
 
 EVEN = 0.02  # figures that differ by less than this share are about the same
 PLAIN, STRONG = "xz", "PPMd"
