@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from .evaluation.logprobs import Logprobs, logprobs
     from .evaluation.scoring import Score
     from .evaluation.verdict import Verdict, verdict
+    from .experiments.compare import compare
+    from .experiments.results import Comparison
+    from .experiments.sweep import sweep
     from .exporting.api import export
     from .exporting.result import ExportResult
     from .importing.api import import_model
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Chat",
+    "Comparison",
     "ExportResult",
     "ImportResult",
     "InputError",
@@ -46,6 +50,7 @@ __all__ = [
     "TinyGPTModel",
     "TrainResult",
     "Verdict",
+    "compare",
     "compile_model",
     "evaluate",
     "export",
@@ -54,6 +59,7 @@ __all__ = [
     "logprobs",
     "optimizer_and_schedule",
     "push",
+    "sweep",
     "train",
     "verdict",
 ]
@@ -82,6 +88,9 @@ _LAZY_MODULES = {
     "ExportResult": ".exporting.result",
     "export": ".exporting.api",
     "generate": ".inference.sampling",
+    "compare": ".experiments.compare",
+    "Comparison": ".experiments.results",
+    "sweep": ".experiments.sweep",
     "MuonAdamW": ".training.optimizer",
     "optimizer_and_schedule": ".training.optimizer",
     "TrainResult": ".training.result",

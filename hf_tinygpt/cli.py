@@ -21,6 +21,7 @@ import typer
 
 from . import __version__
 from .evaluation.options import EvalOptions
+from .experiments.options import CompareOptions, SweepOptions
 from .exporting.options import ExportOptions
 from .importing.options import ImportOptions
 from .inference.options import GenerateOptions, SamplingOptions
@@ -118,6 +119,26 @@ def train(data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> No
         print(printable(result.summary()), flush=True)
         print(printable(str(result.verdict())), flush=True)
         print(printable("\n".join([f"Report:    {result.report()}", *result.next_step()])))
+
+
+@app.command()
+@_with_options(SweepOptions)
+def sweep(data: Annotated[list[str] | None, DATA] = None, **keywords: Any) -> None:
+    """Train a grid of settings with several seeds each, holding all else equal, and compare them."""
+    from .experiments import sweep as sweeping
+
+    print(comparison := sweeping.sweep(data, **keywords))
+    if not any(arm.finished for arm in comparison.arms):
+        raise typer.Exit(1)
+
+
+@app.command()
+@_with_options(CompareOptions)
+def compare(runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Model folders.")], **keywords: Any) -> None:
+    """Compare existing runs on one text, and name whatever makes that unfair."""
+    from .experiments import compare as comparing
+
+    print(comparing.compare(runs, **keywords))
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """`tinygpt eval --per-document`: a file with each document's own score."""
 
 import csv
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ..data.read.sources import Data, read_data
 from ..data.store import Text
 from ..inference.loading import ModelSource, open_model
 from ..runtime.errors import InputError
-from ..runtime.terminal import json_line, printable, say
+from ..runtime.terminal import json_line, say, spreadsheet_text
 from ..storage.atomic import replacing
 from .evaluate import checked_context
 from .logprobs import Nats, group_nats, score_texts, total_bits
@@ -23,8 +22,6 @@ from .scoring import collator_for
 
 # The text is first: a spreadsheet that splits at semicolons respects only a quote that opens the line.
 COLUMNS = ("text", "document", "bits_per_byte", "bits", "tokens", "bytes")
-CELL_CHARACTERS = 16_000  # Excel's cells hold 32,767 UTF-16 units
-_FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|\t")  # with the full-width forms
 
 
 def write_document_scores(source: ModelSource, data: list[str], name: str, **keywords: Any) -> None:
@@ -45,7 +42,7 @@ def write_document_scores(source: ModelSource, data: list[str], name: str, **key
             bits, rows = total_bits(nats), rows + 1
             figures = [number, round(bits / max(1, size), 6), round(bits, 4), len(nats), size]
             if is_csv:
-                table.writerow([_cell(text), *figures])
+                table.writerow([spreadsheet_text(text), *figures])
             else:
                 out.write(json_line(dict(zip(COLUMNS, [text, *figures], strict=True))) + "\n")
     hint = " For a row for each line, add --separator line." if rows == 1 and not scored.conversations else ""
@@ -82,9 +79,3 @@ def _scores(
 
 def _documents(text: Text) -> Iterator[str]:
     return (text.read(start, size).decode() for _, start, size in text.fingerprints())
-
-
-def _cell(text: str) -> str:
-    """Text that a spreadsheet shows, and does not run as a formula."""
-    text = printable(text[:CELL_CHARACTERS])[:CELL_CHARACTERS]
-    return f"'{text}" if _FORMULA.match(text) else text

@@ -1,19 +1,17 @@
 """A run's report: one HTML file that loads nothing else."""
 
-import base64
-import io
 import itertools
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..runtime.errors import InputError
 from ..runtime.options import flag
-from ..runtime.terminal import format_size, printable
-from ..storage.atomic import writing_whole
+from ..runtime.terminal import format_size
+from .pages import new_plot, picture_address, write_page
 from .record import RunRecord
 from .surprise import surprising_passage
 from .verdict import Verdict
@@ -37,14 +35,9 @@ def write_report(
         raise InputError(f"{file} exists, and is not one of our reports. Choose another name.")
     record, metrics = run.fields, run.fields["metrics"]
     short = all(len(text) < 60 for text, _ in verdict.samples)
-    # Every value is escaped, and has its control characters spelt out.
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("hf_tinygpt", "evaluation"),
-        autoescape=True,
-        finalize=lambda value: printable(str(value)),
-        undefined=jinja2.StrictUndefined,
-    )
-    page = templates.get_template("report.html").render(
+    write_page(
+        file,
+        "evaluation/report.html",
         name=name,
         record=record,
         metrics=metrics,
@@ -63,8 +56,6 @@ def write_report(
         levels=SURPRISE_LEVELS,
         settings={flag(option): value for option, value in record["options"].items()},
     )
-    with writing_whole(file) as stream:
-        stream.write(page.encode(errors="backslashreplace"))
 
 
 def _runs(text: str, copied: list[bool]) -> list[tuple[str, bool]]:
@@ -73,12 +64,7 @@ def _runs(text: str, copied: list[bool]) -> list[tuple[str, bool]]:
 
 
 def _draw_curves(rows: list[dict[str, Any]], best_step: int) -> str:
-    """As SVG, in base 64."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    figure = Figure(figsize=(5.4, 3.1), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_plot(5.4, 3.1)
     groups = np.array_split([(row["step"], row["loss"]) for row in rows], min(CURVE_POINTS, len(rows)))
     steps, losses = np.array([group.mean(axis=0) for group in groups]).T
     axes.plot(steps, losses, color=TRAINING_COLOUR, linewidth=1.2, label="Training")
@@ -91,9 +77,5 @@ def _draw_curves(rows: list[dict[str, Any]], best_step: int) -> str:
     margin = 0.08 * (max(shown) - min(shown)) or 0.1
     axes.set(xlabel="Step", ylabel="Loss, nats per token", ylim=(min(shown) - margin, max(shown) + margin))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e5e5e5")
     axes.legend(frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
-    return base64.b64encode(picture.getvalue()).decode()
+    return picture_address(figure)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from ..data.read.sources import Data
 from ..data.store import Text
 from ..inference.loading import ModelSource, open_model
 from ..runtime.errors import InputError
+from ..runtime.terminal import finding_line
 from .evaluate import read_scored_data, score_data
 from .findings.baselines import PLAIN, STRONG, measure_baselines
 from .findings.copying import draw_samples, judge_copying
@@ -51,8 +51,7 @@ class Verdict:
     samples: list[tuple[str, list[bool]]] = field(default_factory=list, repr=False)  # with what is copied in each
 
     def __str__(self) -> str:
-        lines = (f"{heading + ':':11}{finding}" for heading, finding in self.findings.items())
-        wrapped = [textwrap.fill(line, 100, subsequent_indent=" " * 11, break_on_hyphens=False) for line in lines]
+        wrapped = [finding_line(*each) for each in self.findings.items()]
         return "\n".join(wrapped + [f"Improve:   {self.advice}"] * bool(self.advice))  # on one line, to be copied
 
     def figures(self) -> dict[str, Any]:
@@ -105,7 +104,7 @@ def _judge(
         finding += f" With only {score.bytes} bytes to score, that is rough."
     findings = {"Verdict": finding}
     if score.exact_match is not None:
-        findings["Replies"] = f"{score.exact_match:.1%} exact match: that share is right in full, when it is greedy."
+        findings["Replies"] = f"{score.exact_match:.1%} exact match, decoding greedily."
     judged = Verdict(score, bits, PLAIN, baselines.plain, STRONG, baselines.strong, findings=findings)
     if run is None:
         return judged

@@ -1,4 +1,4 @@
-"""Text for a terminal or a shell."""
+"""Text for a terminal, a shell or a spreadsheet."""
 
 import contextlib
 import json
@@ -7,16 +7,29 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 
 import psutil
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CELL_CHARACTERS = 16_000  # Excel's cells hold 32,767 UTF-16 units
+_FORMULA = re.compile(r"\s*[-+=@\uff0d\uff0b\uff1d\uff20]|\t")  # with the full-width forms
 
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a corpus or a model cannot send escape codes to the terminal."""
     return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Text that a spreadsheet shows, and does not run as a formula."""
+    text = printable(text[:CELL_CHARACTERS])[:CELL_CHARACTERS]
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def finding_line(heading: str, text: str) -> str:
+    return textwrap.fill(f"{heading + ':':11}{text}", 100, subsequent_indent=" " * 11, break_on_hyphens=False)
 
 
 def json_line(record: object) -> str:

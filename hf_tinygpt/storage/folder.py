@@ -134,7 +134,8 @@ class OutputFolder:
             shutil.rmtree(self._staging, ignore_errors=True)
         self._lock.release()
         undone = kind is not None and issubclass(kind, self._undone_by)
-        if undone and self._made and not (self._record_file.exists() or self.has_checkpoints()):
+        has_work = self._record_file.exists() or self.has_checkpoints() or (self.private / layout.JOURNAL).exists()
+        if undone and self._made and not has_work:
             shutil.rmtree(self.private, ignore_errors=True)
             for folder in self._made[1:]:
                 with contextlib.suppress(OSError):

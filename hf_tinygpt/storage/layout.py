@@ -32,6 +32,9 @@ CACHE = "cache"
 UNFINISHED = "unfinished"
 SNAPSHOTS = "snapshots"
 
+# The folder of a sweep or a comparison has these two and a `REPORT` at its top, and the journal under `PRIVATE`.
+RESULTS, RUNS, JOURNAL = "results.csv", "runs", "experiment.json"
+
 
 def snapshots_in(folder: Path) -> dict[int, Path]:
     """The models in a `SNAPSHOTS` folder, in the order of their steps."""
@@ -47,6 +50,8 @@ def has_own_weights(folder: Path, record: dict[str, Any]) -> bool:
 
 def is_our_output(path: Path) -> bool:
     """Whether one of our commands wrote this file or folder."""
+    if path.name in (PRIVATE, RESULTS, RUNS, REPORT) and (path.parent / PRIVATE / JOURNAL).exists():
+        return True
     if path.name not in (PRIVATE, CARD, *MODEL_FILES):
         return False
     if not any((path.parent / PRIVATE / name).exists() for name in (RECORD, LOCK)):

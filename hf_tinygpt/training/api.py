@@ -30,13 +30,13 @@ from .output.record import local_models
 from .output.rerun import checkpoint_to_resume, identify, is_done, run_to_extend
 from .output.saving import Prepared, finish
 from .plan.model_config import read_switches
-from .plan.prepare import fresh_plan, plan_run, starting_point
+from .plan.prepare import Tokenized, fresh_plan, plan_run, starting_point
 from .result import TrainResult
 from .run import Run, open_run
 from .step.lora import check_peft_installed
 from .step.processes import is_first_process
 from .tokens.prepare import tokenize
-from .tokens.source import SPLIT_FORMAT, read_source
+from .tokens.source import SPLIT_FORMAT, Source, read_source
 
 _OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW"}
 
@@ -60,17 +60,28 @@ _parameters = [*list(_own.parameters.values())[:-1], *(each.replace(kind=each.KE
 train.__signature__ = _own.replace(parameters=_parameters)  # type: ignore[attr-defined]
 
 
-def run_training(
-    data: Any, texts: Iterable[Any] | None, options: TrainOptions, clock: Clock | None = None
-) -> TrainResult:
+def check_request(data: Any, texts: Iterable[Any] | None, options: TrainOptions) -> None:
     if options.demo and (data or texts is not None):
         raise InputError("--demo brings its own text. Give either --demo or your own.")
     if options.lora:
         check_peft_installed()
+    check_trackers(options.report_to)
+
+
+def run_training(
+    data: Any,
+    texts: Iterable[Any] | None,
+    options: TrainOptions,
+    clock: Clock | None = None,
+    tokenized: Tokenized | None = None,
+) -> TrainResult:
+    """`tokenized` stands in for the data, where a sweep has prepared it."""
+    check_request(data, texts, options)
     with open_run(options, clock) as run, contextlib.ExitStack() as folder_lock:
         processes = run.processes
         with processes.sharing_errors():
-            prepared = processes.broadcast(_prepare(data, texts, run, folder_lock) if processes.is_first else None)
+            prepared = _prepare(data, texts, tokenized, run, folder_lock) if processes.is_first else None
+            prepared = processes.broadcast(prepared)
         if prepared is None:
             return _earlier_result(run)
         model, tokens, checkpoint = prepared.model, prepared.tokens, prepared.checkpoint
@@ -90,24 +101,26 @@ def run_training(
     return TrainResult(model, tokens.tokenizer, run.folder.path if options.out else None, record)
 
 
-def _prepare(data: Any, texts: Iterable[Any] | None, run: Run, folder_lock: contextlib.ExitStack) -> Prepared | None:
+def _prepare(
+    data: Any, texts: Iterable[Any] | None, tokenized: Tokenized | None, run: Run, folder_lock: contextlib.ExitStack
+) -> Prepared | None:
     """Stages 1 and 2, and the starting model. None if this same run has finished before."""
     given, folder, clock, processes = run.options, run.folder, run.clock, run.processes
     tell = (lambda message: None) if given.quiet else say
-    check_trackers(given.report_to)
-    data = source_names(data) or data  # an iterator of paths can be read only once
-    _claim_folder(run, source_names(data), folder_lock)
+    sources = tokenized.sources if tokenized else source_names(data)  # an iterator of paths can be read only once
+    _claim_folder(run, sources, folder_lock)
     options, switches = read_switches(given)
-    source = read_source(data, texts, options, run)
-    folder.check_spares([file for side in source.record.values() for file in side["files"]])
+    source = tokenized or read_source(sources or data, texts, options, run)
+    folder.check_spares([file for side in source.record.values() for file in side.get("files", ())])
     identity = identify(options, source.record, switches)
     if is_done(folder, identity, given.overwrite):
         tell(f"{folder.path} already holds this run, finished. Add --overwrite to train it again.")
         return None
     extension = run_to_extend(folder, identity, given.overwrite)
     resumed = extension.checkpoint if extension else checkpoint_to_resume(folder, identity, given.overwrite)
-    tell(source.describe())
-    start = starting_point(options, clock, switches)
+    if isinstance(source, Source):
+        tell(source.describe())
+    start = (tokenized and tokenized.base) or starting_point(options, clock, switches)
     base_digest = getattr(start, "digest", None)
     if extension:
         extension.checkpoint.scorable = start.scorable_bytes()
@@ -118,10 +131,12 @@ def _prepare(data: Any, texts: Iterable[Any] | None, run: Run, folder_lock: cont
                 "cannot go on. Choose another folder, or add --overwrite to start anew."
             )
         resumed = None
-    split, data_record = source.split(resumed.split if resumed else SPLIT_FORMAT)
-    del source  # its temporary file is as large as the text
-
-    tokens = tokenize(split, start, options, run, resumed)
+    if isinstance(source, Source):
+        split, data_record = source.split(resumed.split if resumed else SPLIT_FORMAT)
+        del source  # its temporary file is as large as the text
+        tokens = tokenize(split, start, options, run, resumed)
+    else:
+        tokens, data_record = source.tokens, source.record
     plan = plan_run(tokens, start, options, run, resumed.plan if resumed else None)
     if resumed:
         checkpoint = dataclasses.replace(resumed, plan=plan)
@@ -132,7 +147,7 @@ def _prepare(data: Any, texts: Iterable[Any] | None, run: Run, folder_lock: cont
         if given.out and not given.base:
             checkpoint.keep_tokenizer(tokens.tokenizer)
     model = start.build(tokens, plan, processes)
-    prepared = Prepared(model, tokens, checkpoint, options, switches, data_record, source_names(data))
+    prepared = Prepared(model, tokens, checkpoint, options, switches, data_record, sources)
 
     if processes.count == 1 and torch.backends.mps.is_available():  # only now is the model's size known
         processes.device = choose_device(given.device, lambda: model.num_parameters() >= TRAINS_FROM_PARAMETERS)

@@ -65,6 +65,16 @@ class Clock:
         self.set_elapsed(before)
 
 
+class StoppedClock(Clock):
+    """For planning runs that will each have the whole budget before them."""
+
+    def __init__(self, budget: float | None) -> None:
+        super().__init__(0.0, budget)
+
+    def elapsed(self) -> float:
+        return 0.0
+
+
 @dataclass(frozen=True)
 class Speed:
     """Of a device, in each second."""

@@ -8,9 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...data.conversations import first_exchange
 from ...data.read.reading import count_bytes
+from ...data.read.sources import Data
 from ...inference.novelty import COINCIDENCE_BITS, run_hashes
 from ...inference.sampling import sample_documents, sample_reply
-from ..record import Excerpts, RunRecord
+from ..record import SCORED_CHARACTERS, Excerpts, RunRecord
 
 SHORTEST_RUN, LONGEST_RUN = 8, 64
 MUCH_COPYING = 0.25  # above what the held-out text shares with the training text
@@ -61,9 +62,7 @@ def draw_samples(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dat
 def judge_copying(samples: list[str], run: RunRecord, on_training: float) -> Copying:
     """Search the training text for the samples. `on_training` is the model's bits per byte on that text."""
     data, on_held_out = run.excerpts, run.fields["metrics"]["bits_per_byte"]
-    bytes_per_character = count_bytes(data.validation) / sum(map(len, data.validation))
-    length = round(COINCIDENCE_BITS / max(1, on_held_out * bytes_per_character))
-    finder = CopyFinder(data.training, min(LONGEST_RUN, max(SHORTEST_RUN, length)))
+    finder, bytes_per_character = _finder_of(run), _bytes_per_character(data.validation)
     passage = min(finder.run, sum(map(len, data.training)) / len(data.training))  # the characters in one match
     # No held-out document is a training one, so where samples match as whole documents there is nothing to compare.
     held_out = finder.share(data.validation) if passage == finder.run or data.validation_conversations else None
@@ -81,6 +80,33 @@ def judge_copying(samples: list[str], run: RunRecord, on_training: float) -> Cop
         else:
             finding += " Any good model would repeat text this short or regular: it finds new text about as likely."
     return Copying(finder, copied, held_out, normal, finding)
+
+
+def seen_share(run: RunRecord, scored: Data) -> float:
+    """How much more of a text the run's training text repeats than it does of its own held-out text.
+
+    For conversations it is an estimate, from the few training ones that the run has kept whole.
+    """
+    data = run.excerpts
+    if scored.conversations:
+        found = len({*data.training_conversations} & {*scored.conversations})  # each stands for many that are not known
+        trained = len(data.training) / data.training_share
+        return min(1.0, found * trained / max(1, len(data.training_conversations)) / len(scored.conversations))
+    finder = _finder_of(run)
+    normal = 0 if run.is_repeated else finder.share(data.validation)
+    return finder.share(scored.text.passages(SCORED_CHARACTERS)) - normal
+
+
+def _finder_of(run: RunRecord) -> CopyFinder:
+    """It looks for runs of characters that are too long to be a coincidence."""
+    bits = run.score.bits_per_byte * _bytes_per_character(run.excerpts.validation)
+    return CopyFinder(
+        run.excerpts.training, min(LONGEST_RUN, max(SHORTEST_RUN, round(COINCIDENCE_BITS / max(1, bits))))
+    )
+
+
+def _bytes_per_character(texts: list[str]) -> float:
+    return count_bytes(texts) / sum(map(len, texts))
 
 
 def _run_hashes(text: str, run: int) -> NDArray[np.uint64]:

@@ -37,7 +37,7 @@ def local_models(options: TrainOptions) -> dict[str, str]:
 def repeat_command(files: list[str], pinned: TrainOptions, processes: int) -> str:
     """The command that makes the same weights again, from any directory. For `texts=` it is a Python call."""
     again = dataclasses.replace(pinned, out=os.path.abspath(pinned.out or "run") + "-again")
-    return _command(files, again, processes, _absolute)
+    return _command(files, again, processes, absolute_path)
 
 
 def next_commands(
@@ -56,7 +56,7 @@ def next_commands(
     lr = float(f"{max(1e-8, (pinned.lr or 0) / LOWER):.1g}")
     lower = dataclasses.replace(given, out=another, lr=lr, optimizer=pinned.optimizer)
     return {
-        name: _command(sources, options, processes, _absolute)
+        name: _command(sources, options, processes, absolute_path)
         for name, options in (("longer", longer), ("lower_lr", lower))
     }
 
@@ -121,7 +121,7 @@ def card_facts(pinned: TrainOptions, record: dict[str, Any], items: str, scored:
     )
 
 
-def _absolute(path: str) -> str:
+def absolute_path(path: str) -> str:
     return path if path.startswith(HUB_PREFIX) else os.path.abspath(path)
 
 
@@ -130,7 +130,12 @@ def _base_name(path: str) -> str:
 
 
 def describe_data(files: list[str], text: Text) -> dict[str, Any]:
-    return {"files": list(map(_absolute, files)), "documents": text.count, "bytes": text.size, "sha256": text.sha256}
+    return {
+        "files": list(map(absolute_path, files)),
+        "documents": text.count,
+        "bytes": text.size,
+        "sha256": text.sha256,
+    }
 
 
 def describe_environment(processes: int) -> dict[str, Any]:

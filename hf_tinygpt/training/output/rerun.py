@@ -37,7 +37,7 @@ def _model_digest(path: Path) -> str:
     return hashlib.sha256(" ".join(map(file_digest, files)).encode()).hexdigest()[:12]
 
 
-def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
+def describe_changes(earlier: dict[str, Any], now: dict[str, Any]) -> str:
     changed = [name for name in earlier | now if earlier.get(name) != now.get(name)]
     shown = {
         name: ["not given" if each.get(name) is None else each[name] for each in (earlier, now)] for name in changed
@@ -83,7 +83,7 @@ def checkpoint_to_resume(folder: OutputFolder, identity: dict[str, Any], overwri
     if earlier == identity:
         why = ", whose checkpoints are gone"
     else:
-        why = f" from another command: {_changes(earlier, identity)}" if earlier else ""
+        why = f" from another command: {describe_changes(earlier, identity)}" if earlier else ""
     undo = "Undo that to continue it, choose" if checkpoint else "Choose"
     if not checkpoint and earlier and folder.has_finished_model():
         undo = "To train it further, change only --time or --steps, to more than before. Or choose"

@@ -29,7 +29,7 @@ LATE, UNUSED_SHARE = 1.1, 0.1  # of the budget
 
 
 class Diverged(InputError):
-    pass
+    step = 0
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ def finish(prepared: Prepared, outcome: Outcome, run: Run) -> RunRecord | None:
         saved = f" The best model so far, from step {outcome.best.step:,}, is in {target.path}."
     if outcome.status == "diverged":
         again = ", with --overwrite or another --out" if saved or run.folder.has_checkpoints() else ""
-        raise Diverged(f"Training diverged at step {outcome.step}: the loss is NaN.{saved} Try a lower --lr{again}.")
+        error = Diverged(f"Training diverged at step {outcome.step}: the loss is NaN.{saved} Try a lower --lr{again}.")
+        error.step = outcome.step
+        raise error
     say(f"Interrupted at step {outcome.step}.{saved} Run the same command to continue.")
     return None
 

@@ -18,6 +18,20 @@ from .sizing import Plan
 Start = NewModel | BaseModel
 
 
+@dataclasses.dataclass(frozen=True)
+class Tokenized:
+    """All that stage 1 makes. Runs that share it need not read the text again."""
+
+    tokens: Tokens
+    base: BaseModel | None  # with the rows that the text has added
+    record: dict[str, Any]  # what run.json says of the data
+    sources: list[str]  # the data as it was named
+
+    @classmethod
+    def of(cls, tokens: Tokens, start: Start, record: dict[str, Any], sources: list[str]) -> "Tokenized":
+        return cls(tokens, start if isinstance(start, BaseModel) else None, record, sources)
+
+
 def starting_point(options: TrainOptions, clock: Clock, switches: dict[str, Any] | None = None) -> Start:
     return BaseModel(options.base, options, clock) if options.base else NewModel(switches or {})
 

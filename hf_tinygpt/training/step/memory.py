@@ -50,6 +50,11 @@ def _batch_bytes(config: PreTrainedConfig, rows: int, context: int, device: torc
     return 4 * rows * context * (sizes.num_hidden_layers * per_layer + 3 * sizes.vocab_size)
 
 
+def training_bytes(config: PreTrainedConfig, weights: int, rows: int, context: int, device: torch.device) -> int:
+    """Roughly, for one process that trains all the weights."""
+    return 4 * weights * (1 + COPIES_OF_A_TRAINED_WEIGHT) + _batch_bytes(config, rows, context, device)
+
+
 def check_memory(
     config: PreTrainedConfig, weights: int, plan: Plan, context: int, processes: Processes, loaded: bool = False
 ) -> None:

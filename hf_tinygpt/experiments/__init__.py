@@ -1,0 +1,1 @@
+"""Fair comparisons: `sweep` makes the runs, and `compare` takes existing ones."""
