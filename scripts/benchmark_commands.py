@@ -24,7 +24,7 @@ from hf_tinygpt.data.encoding import encode_documents
 from hf_tinygpt.runtime.terminal import without_library_bars
 
 STOCK_IMPORT = "from transformers import AutoModelForCausalLM, GPT2LMHeadModel"
-COMMANDS = ("train", "generate", "chat", "push", "eval", "import", "export")
+COMMANDS = ("train", "sweep", "compare", "generate", "chat", "push", "eval", "import", "export")
 QUICK_ANSWERS = ("--help", *(f"{command} --help" for command in COMMANDS), "--version", "generate run --sed 1")
 
 

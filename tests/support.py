@@ -99,6 +99,10 @@ def questions(count, seed=0):
     ]
 
 
+def sums(below):
+    return [{"prompt": f"{a}+{b}=", "completion": str(a + b)} for a in range(below) for b in range(below)]
+
+
 def language_rows(count, length=12, seed=1):
     """Rows of unequal length for a Trainer."""
     return [

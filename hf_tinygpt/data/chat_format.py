@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..runtime.errors import InputError
 from ..runtime.terminal import say
-from .conversations import Conversation, Message, replies
+from .conversations import SHORT_REPLY, Conversation, Message, replies
 from .read.reading import count_bytes
 from .read.skipping import Skipped
 
@@ -31,7 +31,6 @@ CHAT_TEMPLATE = """\
 {%- endif %}
 """
 HISTORY_KEY = "chat_history"  # in tokenizer_config.json; false if the model has only ever seen single exchanges
-SHORT_REPLY = 64  # bytes in a conversation, on average; longer replies seldom have one right wording
 _BREAK = "\0"  # in no message, so it can mark where the tokenizer must not join characters
 
 

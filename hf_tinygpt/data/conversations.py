@@ -10,6 +10,8 @@ class Message(NamedTuple):
 
 
 Conversation = tuple[Message, ...]
+SHORT_REPLY = 64  # bytes in a conversation, on average; longer replies seldom have one right wording
+SHORT_RECORD = 80  # characters, with the request
 
 
 class Located(Conversation):
@@ -35,6 +37,12 @@ def replies(conversations: Iterable[Conversation]) -> list[str]:
 
 def count_characters(conversations: Iterable[Conversation]) -> int:
     return sum(len(message.content) for conversation in conversations for message in conversation)
+
+
+def is_task(conversations: list[Conversation]) -> bool:
+    """Whether they are short requests with short replies, such as sums."""
+    reply_bytes, count = sum(len(reply.encode()) for reply in replies(conversations)), len(conversations)
+    return count_characters(conversations) <= SHORT_RECORD * count and reply_bytes <= SHORT_REPLY * count
 
 
 def spread_conversations(conversations: list[Conversation], limit: int) -> list[Conversation]:

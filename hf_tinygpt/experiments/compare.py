@@ -65,16 +65,15 @@ def _compare(folders: list[Path], options: CompareOptions) -> Comparison:
     scored_on = _score_alike(entries, options)
     recorded = [each for each in entries if each.chosen]
     varied = _differing([each.given for each in recorded])
-    # Runs that nothing else tells apart from each other go by their names.
-    keys = [
-        (write_value([each.given.get(name) for name in varied]), each.texts[:1], each.trial.seed) for each in entries
-    ]
-    by_name = len(recorded) < len(entries) or len(set(keys)) < len(keys) or len({key[1] for key in keys}) > 1
-    for each in entries:
-        each.trial.setting = ({"model": each.name} if by_name else {}) | {
-            name: each.chosen.get(name, each.given.get(name)) if name != "steps" else each.given.get(name)
-            for name in varied
-        }
+    for each in entries:  # steps that the clock chose differ between seeds
+        values = {name: value for name, value in each.chosen.items() if name != "steps"} | each.given
+        each.trial.setting = {name: values.get(name) for name in varied}
+    distinct = {(write_value(each.trial.setting), each.trial.seed) for each in entries}
+    if (
+        len(distinct) < len(entries) or len({each.texts[:1] for each in entries}) > 1
+    ):  # only their names tell them apart
+        for each in entries:
+            each.trial.setting = {"model": each.name} | each.trial.setting
     differing = _differing([each.chosen for each in recorded])
     shared = {name: value for each in recorded[:1] for name, value in each.chosen.items() if name not in differing}
     unfair = [flaw for each in entries for flaw in each.flaws] + _unfairness(recorded, varied, differing)
@@ -90,14 +89,14 @@ def _read_entry(folder: Path) -> _Entry:
         return entry
     record = run.fields
     entry.trial.read(folder, record)
-    entry.trial.seed, switches = record["options"].get("seed"), record.get("identity", {}).get("switches", {})
+    entry.trial.seed, identity = record["options"].get("seed"), record.get("identity", {})
+    asked = {name: value for name, value in record["options"].items() if name in identity}
+    budget = {name: identity.get(name) for name in ("steps", "time")}
     entry.chosen, entry.given = (
-        {name: value for name, value in each.items() if name not in _INCIDENTAL} | switches
-        for each in (record["options"], record.get("given", record.get("identity", {})))
+        {name: value for name, value in each.items() if name not in _INCIDENTAL and value is not None}
+        | identity.get("switches", {})
+        for each in (record["options"], asked | budget)
     )
-    entry.given = {
-        name: value for name, value in entry.given.items() if value is not None and name in {*entry.chosen, "time"}
-    }
     entry.texts = record["data"]["sha256"], record["validation"]["sha256"]
     if not record.get("finished", True):
         entry.flaws.append(f"{folder} was stopped before its end.")

@@ -11,7 +11,7 @@ from ..runtime.errors import InputError
 from ..training.options import INITS, TrainOptions
 from ..training.output.best import AVERAGE_EVERY
 from ..training.plan.copying_start import DECIDING_FIELDS
-from ..training.plan.model_config import FIELD_OF_OPTION, check_each_switch, read_switches
+from ..training.plan.model_config import FIELD_OF_OPTION, read_switches
 from ..training.plan.sizing import Plan, choose_heads
 from ..training.tokens.prepare import Tokens
 from .options import TRAIN_OPTIONS, SweepOptions, normal_value
@@ -39,16 +39,19 @@ class Grid:
             name: [normal_value(name, each) for each in values] for name, values in (options.vary or {}).items()
         }
         fields = {*TinyGPTConfig.__annotations__, "rope_theta"}
-        for name in self.vary.keys() - TRAIN_OPTIONS.keys():
+        for name in (name for name in self.vary if name not in TRAIN_OPTIONS):
             if name not in fields:
                 nearest = difflib.get_close_matches(name, [*TRAIN_OPTIONS, *fields], n=1, cutoff=0)[0]
                 raise InputError(f"--vary {name} is no option of train, and no config field. The nearest is {nearest}.")
             for value in self.vary[name]:
-                check_each_switch({name: value})
+                read_switches(TrainOptions(heads=1 if name == "num_key_value_heads" else None, set={name: value}))
         # A size has two names, such as width and hidden_size.
         self._values = {_OPTION_OF_FIELD.get(name, name): values for name, values in self.vary.items()}
         if len(self._values) < len(self.vary):
             raise InputError(f"Two of {', '.join(self.vary)} are the same size. Vary one of them.")
+        given = {_OPTION_OF_FIELD.get(name, name) for name in (*self.fixed, *self.fixed.get("set", ()))}
+        if both := given & self._values.keys() & FIELD_OF_OPTION.keys():
+            raise InputError(f"{min(both)} is both given and varied. Leave one of them out.")
         self.settings = [dict(zip(self.vary, each, strict=True)) for each in itertools.product(*self.vary.values())]
 
     def options_of(self, setting: Setting, held: Held) -> tuple[TrainOptions, dict[str, Any]]:

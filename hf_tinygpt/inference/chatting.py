@@ -10,6 +10,7 @@ from ..data.chat_format import HISTORY_KEY, ChatFormat
 from ..data.conversations import Message
 from ..data.encoding import check_lossless
 from ..data.read.reading import check_unicode
+from ..data.words import is_word_tokenizer
 from ..runtime.errors import InputError
 from ..runtime.options import LARGEST_SEED
 from .loading import ModelSource, open_model, window_size
@@ -54,7 +55,8 @@ class Chat:
         return answer
 
     def _message(self, role: str, content: str) -> Message:
-        check_lossless(self.tokenizer, [check_unicode(content, "The message")])
+        heading = f"{role.capitalize()}: " * is_word_tokenizer(self.tokenizer)  # which it may never have seen either
+        check_lossless(self.tokenizer, [heading + check_unicode(content, "The message")])
         return Message(role, content)
 
     def _prompt_ids(self, asked: Message) -> list[int]:

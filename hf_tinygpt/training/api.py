@@ -201,7 +201,8 @@ def _describe(prepared: Prepared, run: Run) -> str:
         trained = f"LoRA of rank {plan.lora_rank}" if plan.lora_rank else "all weights"
         about = f"{options.base}, {size}: {trained}"
     else:
-        about = f"{options.preset}, {size}: layers {plan.layers}, width {plan.width}, heads {plan.heads}"
+        preset = options.preset + " for a task" * tokens.is_task
+        about = f"{preset}, {size}: layers {plan.layers}, width {plan.width}, heads {plan.heads}"
     optimizer = f"{_OPTIMIZERS[plan.optimizer]} at learning rate {plan.lr:g}"
     init = f"; init {plan.init}" if plan.init else ""
     changes = "".join(f", {write_setting(*field)}" for field in (options.set or {}).items())

@@ -21,6 +21,7 @@ SAVING_SECONDS, DISK_BYTES_PER_SECOND = 0.15, 200e6  # with the closing sample
 
 VALIDATED_STEPS = 3  # validation during the run scores this many steps' worth of tokens
 VALIDATION_SHARE = 0.01  # of the steps' time; but every epoch is validated
+TASK_VALIDATED_STEPS, TASK_VALIDATION_STEPS = 8, 40  # a share of right answers needs more records than a loss does
 SAMPLED_STEPS = frozenset(4**power for power in range(2, 16))
 SAMPLE_TOKENS = 32
 CHECKPOINT_SHARE = 0.02  # of the time
@@ -54,12 +55,14 @@ class Monitor:
 
         # By steps and never by the clock, so that a repeated or resumed run keeps the same weights.
         steps = min(SCORING_COST * VALIDATED_STEPS / VALIDATION_SHARE, tokens.count / plan.step_tokens)
+        steps = max(steps, TASK_VALIDATION_STEPS) if tokens.is_task else steps
         self.validate_every = AVERAGE_EVERY * max(2, round(steps / AVERAGE_EVERY))
-        self.validated_tokens = VALIDATED_STEPS * plan.step_tokens
+        validated_steps = TASK_VALIDATED_STEPS if tokens.is_task else VALIDATED_STEPS
+        self.validated_tokens = validated_steps * plan.step_tokens
         saving_seconds = model.get_memory_footprint() / DISK_BYTES_PER_SECOND
         self.slowest_save = CHECKPOINT_SECONDS + SLOWEST_DISK * saving_seconds
         self._time_next_checkpoint(saving_seconds)
-        scored = tokens.validation_count * run.processes.count / plan.step_tokens + VALIDATED_STEPS
+        scored = tokens.validation_count * run.processes.count / plan.step_tokens + validated_steps
         closing = SCORING_COST * scored, SAVING_SECONDS + saving_seconds
         self.pacer = Pacer(self.clock, self.round.end, *closing, self.round.schedule)
         self.pacer.start(self.step, self.end)

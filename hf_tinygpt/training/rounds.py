@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from .checkpoint import Checkpoint
 from .output.best import Trained, best_of, load_weights, weights_of
 from .plan.new_model import untrained_model
-from .plan.next_round import next_round
+from .plan.next_round import next_round, next_task_round
 from .run import Run
 from .schedule import Round, Schedule, read_rounds
 from .tokens.prepare import Tokens
@@ -25,6 +25,8 @@ def choose_round(model: PreTrainedModel, tokens: Tokens, state: Checkpoint, run:
     if state.is_out_of_time or clock.left() <= 0:
         return None
     steps_left, epoch = clock.left() * state.step / clock.elapsed(), tokens.count / plan.step_tokens
+    if tokens.is_task and plan.config:
+        return next_task_round(plan, state.rounds, best_of(state.models), steps_left)
     training_loss = tokens.training_score(model, plan.context).loss
     return next_round(plan, epoch, state.rounds, state.models, training_loss, steps_left)
 

@@ -8,6 +8,8 @@ The first layer fills the last two. The second looks for a place whose earlier t
 the logit of the token there.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,8 @@ from ...model.configuration_tinygpt import TinyGPTConfig
 from ...model.modeling_tinygpt import TinyGPTBlock, TinyGPTForCausalLM
 
 # With this base, half of each head turns so slowly that it can match tokens at any distance.
-COPYING_SWITCHES = {"attention_bias": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e10}}
+SLOW_ROTATION = 1e10
+COPYING_SWITCHES: dict[str, Any] = {"attention_bias": True, "rope_theta": SLOW_ROTATION}
 # Without a layer norm, QKV biases would leave some models with no GGUF architecture. The others break the circuit.
 _AS_MODERN = (
     "norm_type",
@@ -26,7 +29,7 @@ _AS_MODERN = (
     "tie_word_embeddings",
 )
 # All that decides whether the circuit fits, besides the numbers of layers and heads, and the width.
-DECIDING_FIELDS = (*_AS_MODERN, *COPYING_SWITCHES, "rope_theta", "head_dim", "num_key_value_heads")
+DECIDING_FIELDS = (*_AS_MODERN, *COPYING_SWITCHES, "rope_parameters", "head_dim", "num_key_value_heads")
 HEADS = 2  # of each of the two layers
 SMALLEST_HEAD = 16
 
@@ -39,11 +42,11 @@ RANDOM_SHARE = 0.1  # of the random queries and keys, which these heads keep
 
 def can_copy(config: TinyGPTConfig) -> bool:
     """Whether the circuit fits a model with these switches and sizes."""
-    has_switches = all(getattr(config, name) == value for name, value in COPYING_SWITCHES.items())
-    has_graph = has_switches and all(getattr(config, name) == getattr(TinyGPTConfig, name) for name in _AS_MODERN)
+    has_graph = all(getattr(config, name) == getattr(TinyGPTConfig, name) for name in _AS_MODERN)
+    has_switches = has_graph and config.attention_bias and config.rope_parameters["rope_theta"] >= SLOW_ROTATION
     has_heads = HEADS <= config.num_attention_heads == config.num_key_value_heads
     has_room = SMALLEST_HEAD <= config.head_dim <= config.hidden_size and config.num_hidden_layers > 1
-    return has_graph and has_heads and has_room
+    return has_switches and has_heads and has_room
 
 
 @torch.no_grad()

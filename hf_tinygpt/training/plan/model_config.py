@@ -50,7 +50,7 @@ def read_switches(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any]]:
     switches = {name: value for name, value in (saved | asked).items() if name not in _NOT_SWITCHES}
     sizes = {option: switches.pop(field) for option, field in FIELD_OF_OPTION.items() if field in switches}
     try:
-        check_each_switch(switches)
+        _check_each_switch(switches)
         return (TrainOptions.from_keywords(sizes | options.given()) if sizes else options), switches
     except InputError as error:
         raise InputError(f"In {_source(options)}: {error}") from error
@@ -67,7 +67,7 @@ def _source(options: TrainOptions) -> str:
     return " and ".join([f"--config {options.config}"] * bool(options.config) + ["--set"] * bool(options.set))
 
 
-def check_each_switch(switches: dict[str, Any]) -> None:
+def _check_each_switch(switches: dict[str, Any]) -> None:
     """Refuse a name or a value that no model could have. Whether they fit together is known only with the sizes."""
     for name, value in switches.items():
         positions = "learned" if name == "head_dim" else "rotary"

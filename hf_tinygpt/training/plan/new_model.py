@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ...data.conversations import is_task
 from ...data.encoding import check_lossless
 from ...data.split.text import Split
 from ...data.tokenizer import borrow_tokenizer, train_bpe, train_characters
@@ -19,6 +20,8 @@ from ..options import INITS, TrainOptions
 from ..step.memory import check_memory
 from ..step.processes import Processes
 from ..tokens.prepare import Tokens
+from ..tokens.text import TextTokens
+from . import task
 from .copying_start import COPYING_SWITCHES, can_copy, start_copying
 from .embedding_start import start_embeddings
 from .model_config import build_config, is_modern, matrix_parameters
@@ -52,23 +55,29 @@ class NewModel:
         vocab_size = options.vocab_size or choose_vocab_size(
             text, text.size, expected_bytes(options, text.size, compute)
         )
-        return train_bpe(text.sample(SAMPLE_CHARACTERS_PER_TOKEN * vocab_size).documents(), vocab_size), vocab_size
+        sample = text.sample(SAMPLE_CHARACTERS_PER_TOKEN * vocab_size).documents()
+        if split.conversations and is_task(split.conversations[0]):
+            sample = task.without_rare_words(sample)
+        return train_bpe(sample, vocab_size), vocab_size
 
     def scorable_bytes(self) -> None:
         """There is no limit to the validation text."""
 
     def choose_sizes(self, tokens: Tokens, options: TrainOptions, compute: Compute | None) -> Plan:
-        longest = math.inf if tokens.stream is None else useful_context(tokens.stream.ids, tokens.documents)
+        if tokens.is_task:
+            return task.make_task_plan(options, tokens.count, len(tokens.tokenizer), compute)
+        longest = useful_context(tokens.stream.ids, tokens.documents) if isinstance(tokens, TextTokens) else math.inf
         return make_plan(options, tokens.count, len(tokens.tokenizer), compute, longest)
 
     def complete(self, plan: Plan, tokens: Tokens, options: TrainOptions) -> Plan:
         if plan.config:  # the run is going on
             return plan
         sized, tokenizer = plan.pin(options), tokens.tokenizer
-        config = build_config(sized, self.switches, tokenizer)
+        suits_task = tokens.is_task and options.preset == "modern" and options.init != "copying"
+        config = build_config(sized, (task.SWITCHES if suits_task else {}) | self.switches, tokenizer)
         best = "residuals" if config.norm_placement == "pre" else "embeddings"
-        default = None if is_modern(options.preset, vars(config)) else "random"
-        if (options.init or default) in (None, "copying") and "rope_theta" not in self.switches:
+        default = None if is_modern(options.preset, vars(config)) and not tokens.is_task else "random"
+        if (options.init or default) in (None, "copying"):
             for_copying = build_config(sized, COPYING_SWITCHES | self.switches, tokenizer)
             if can_copy(for_copying):
                 config, best = for_copying, "copying"

@@ -78,3 +78,11 @@ def next_round(
     if (teachers := max(min(fitting, MOST_TEACHERS + 1 - len(models)), 2 - len(models))) > 0:
         return planned("new", min(teacher, steps_left / (teachers + STUDENT_COST)))
     return planned("student", LONGEST_STUDENT * teacher, STUDENT_DECAY)
+
+
+def next_task_round(plan: Plan, rounds: list[Round], best: Trained, steps_left: float) -> Round | None:
+    """A task has one right answer, so teachers have nothing to add. It goes on until it is learnt, or stuck."""
+    done = rounds[-1].end
+    if best.score.exact_match == 1 or best.gain < LEAST_GAIN or steps_left < SHORTEST_ROUND * done:
+        return None
+    return Round("more", Schedule(first=done), done + max(plan.max_steps, 2 * done), plan.weight_decay)

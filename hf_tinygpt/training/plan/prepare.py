@@ -53,7 +53,7 @@ def plan_run(tokens: Tokens, start: Start, options: TrainOptions, run: Run, resu
             precision=run.precision,
         )
     schedule = plan.schedule or options.schedule or (str(Schedule.for_steps(options.steps)) if options.steps else None)
-    keeps = bool(options.base) or options.weight_decay is not None
+    keeps = bool(options.base) or tokens.is_task or options.weight_decay is not None
     plan = dataclasses.replace(
         plan, seed=options.seed, eval_every=options.eval_every, schedule=schedule, keeps_weight_decay=keeps
     )

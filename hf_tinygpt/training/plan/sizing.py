@@ -6,6 +6,7 @@ scripts/fit_sizing.py fits the step's costs and checks the thresholds; docs/benc
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -127,12 +128,24 @@ def step_terms(shape: Shape, vocab_size: int, speed: Speed) -> tuple[float, ...]
 def make_plan(
     options: TrainOptions, tokens: int, vocab_size: int, compute: Compute | None, longest: float = math.inf
 ) -> Plan:
-    """The largest shape that both the budget and the text can fill. A run by steps does not depend on the machine."""
-    for shape in reversed(SHAPES):
+    shape = largest_shape(SHAPES, options, tokens, vocab_size, compute, longest)
+    return plan_for(shape, options, tokens, vocab_size, compute, longest)
+
+
+def largest_shape(
+    shapes: Sequence[Shape],
+    options: TrainOptions,
+    tokens: int,
+    vocab_size: int,
+    compute: Compute | None,
+    longest: float = math.inf,
+) -> Shape:
+    """The largest that both the budget and the text can fill. A run by steps does not depend on the machine."""
+    for shape in reversed(shapes):
         steps = _affordable_steps(_adapt(shape, options, tokens, longest), options, vocab_size, compute)
         if tokens >= shape.min_tokens and steps >= (shape.min_steps if compute else shape.min_given_steps):
             break
-    return plan_for(shape, options, tokens, vocab_size, compute, longest)
+    return shape
 
 
 def _affordable_steps(shape: Shape, options: TrainOptions, vocab_size: int, compute: Compute | None) -> int:
@@ -182,11 +195,10 @@ def _adapt(shape: Shape, options: TrainOptions, tokens: int, longest: float) -> 
     )
 
 
-def choose_heads(width: int) -> int:
+def choose_heads(width: int, head_size: int = HEAD_SIZE) -> int:
     counts = [heads for heads in range(1, width // 2 + 1) if width % (2 * heads) == 0] or [1]
-    return min(
-        counts, key=lambda heads: abs(math.log(width / heads / min(HEAD_SIZE, max(8, width / 2))))
-    )  # copying needs two
+    wanted = min(head_size, max(8, width / 2))  # copying needs two heads
+    return min(counts, key=lambda heads: abs(math.log(width / heads / wanted)))
 
 
 def _learning_rate(steps: int, epoch: float, shape: Shape) -> float:

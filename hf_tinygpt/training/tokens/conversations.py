@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...data.batches import ExampleDataset
 from ...data.chat_format import ChatFormat, Example, fitting_examples, has_short_replies, teach_chat
-from ...data.conversations import count_characters, first_exchange, spread_conversations
+from ...data.conversations import count_characters, first_exchange, is_task, spread_conversations
 from ...data.split.text import Split
 from ...evaluation.record import Excerpts
 from ...evaluation.replies import score_replies
@@ -37,6 +37,7 @@ class ConversationTokens:
     excerpts: Excerpts
     max_characters: int | None  # what the training records were cut to
     scored_share: float  # of the validation records
+    is_task: bool
 
     nouns = ("conversations", "replies")
     has_fixed_shapes = False
@@ -55,10 +56,6 @@ class ConversationTokens:
     @functools.cached_property
     def count(self) -> int:
         return sum(map(len, self.training))
-
-    @property
-    def documents(self) -> int:
-        return len(self.training)
 
     @property
     def validation_count(self) -> int:
@@ -149,5 +146,13 @@ def tokenize_conversations(
     )
     scored_share = split.scored_share * len(scored) / len(validation)
     return ConversationTokens(
-        tokenizer, options.vocab_size, examples, fitting, checked, excerpts, max_characters, scored_share
+        tokenizer,
+        options.vocab_size,
+        examples,
+        fitting,
+        checked,
+        excerpts,
+        max_characters,
+        scored_share,
+        is_task(split.conversations[0]),
     )

@@ -44,7 +44,7 @@ class TextTokens:
 
     nouns = ("documents", "text")  # what the data holds, and what the loss is on
     has_fixed_shapes = True
-    has_short_replies = False
+    is_task = False
     end_of_reply = None
 
     @property
