@@ -38,6 +38,21 @@ test-windows: $(WINDOWS)/installed
 	$(WINDOWS)/run python -m pip install --quiet --no-deps --no-build-isolation --force-reinstall . </dev/null
 	$(WINDOWS)/run python $(PYTEST) $(CORE) $(ARGS) </dev/null
 
+# These tools' own requirements clash with ours and with each other's, so they have a folder of their own.
+# The second run is on the TransformerLens that pip chooses beside this package.
+.PHONY: test-interpretability
+test-interpretability: export OMP_NUM_THREADS := 1
+test-interpretability: TOOLS := $(abspath $(VENV)/interpretability)
+test-interpretability: $(VENV)/installed-dev $(VENV)/interpretability/installed
+	PYTHONPATH=$(TOOLS) $(BIN)/python -m pytest tests/interpretability tests/test_docs.py -k interpretability $(ARGS)
+	PYTHONPATH=$(TOOLS)/older:$(TOOLS) $(BIN)/python -m pytest tests/interpretability/test_transformer_lens.py $(ARGS)
+
+$(VENV)/interpretability/installed: tests/interpretability/requirements.txt | $(VENV)/installed-dev
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D)/older transformer-lens==4.3.0
+	touch $@
+
 conformance: $(VENV)/installed-dev
 	$(BIN)/python scripts/conformance.py $(ARGS)
 

@@ -1,5 +1,7 @@
 """Importing this registers the model with the Auto classes, and gives it what its saved code lacks."""
 
+import sys
+
 # First, because it checks the Transformers version.
 from .model.configuration_tinygpt import TinyGPTConfig
 
@@ -22,6 +24,16 @@ from .model.modeling_tinygpt import (
 )
 from .publishing.uploader import PackageUploader
 
+
+def architecture_for_lens(config: TinyGPTConfig) -> str:
+    """The model's class name. TransformerLens asks for it before reading its entry points, so register the adapter."""
+    if "transformer_lens.model_bridge" in sys.modules:
+        from .lens_adapter import register
+
+        register()
+    return (config.architectures or [TinyGPTForCausalLM.__name__])[0]
+
+
 AutoConfig.register(TinyGPTConfig.model_type, TinyGPTConfig, exist_ok=True)
 AutoModel.register(TinyGPTConfig, TinyGPTModel, exist_ok=True)
 AutoModelForCausalLM.register(TinyGPTConfig, TinyGPTForCausalLM, exist_ok=True)
@@ -29,3 +41,4 @@ AutoModelForSequenceClassification.register(TinyGPTConfig, TinyGPTForSequenceCla
 AutoModelForTokenClassification.register(TinyGPTConfig, TinyGPTForTokenClassification, exist_ok=True)
 TinyGPTHubMixin.uploader_class = PackageUploader
 TinyGPTForCausalLM.choose_loop = choose_loop  # gives `model.generate` the fast loop, which saved code lacks
+TinyGPTConfig.original_architecture = property(architecture_for_lens)

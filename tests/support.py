@@ -1,5 +1,6 @@
 """Models, text and processes that many tests share."""
 
+import importlib.util
 import json
 import os
 import random
@@ -37,6 +38,12 @@ def shared_folder(name):
     if not (SHARED / name).is_dir():
         pytest.skip(f"needs the {name} in ../shared")
     return SHARED / name
+
+
+def need_tools(*modules):
+    """Skips the test, or the file, without these interpretability tools. One that fails to import is a failure."""
+    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {', '.join(missing)}: run make test-interpretability", allow_module_level=True)
 
 
 def randomize(model, seed=0):

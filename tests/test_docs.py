@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 from hf_tinygpt import TinyGPTConfig, TinyGPTForCausalLM
 from hf_tinygpt.runtime.options import flag
 from hf_tinygpt.training.options import TrainOptions
-from support import PRESETS, ROOT
+from support import PRESETS, ROOT, need_tools
 
 PAGES = [ROOT / "README.md", ROOT / "model_card.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -23,7 +23,11 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_the_python_examples_run(page, trained, book, instructions, hub, tmp_path, monkeypatch, capsys):
+def test_the_python_examples_run(
+    page, trained, book, instructions, hub, tmp_path, tmp_path_factory, monkeypatch, capsys
+):
+    if page.name == "interpretability.md":
+        need_tools("transformer_lens", "nnsight", "nnterp", "sae_lens", "bertviz")
     shutil.copytree(trained.out, tmp_path / "run")
     for name in ("book.txt", "other.txt"):
         shutil.copy(book, tmp_path / name)
@@ -31,7 +35,9 @@ def test_the_python_examples_run(page, trained, book, instructions, hub, tmp_pat
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for example in examples(page):
-        exec(compile(example, page.name, "exec"), namespace)
+        source = tmp_path_factory.mktemp("example") / f"{page.stem}.py"  # nnsight reads its caller's file
+        source.write_text(example, encoding="utf-8")
+        exec(compile(example, source, "exec"), namespace)
         assert capsys.readouterr().out.strip() or "print(" not in example
 
 

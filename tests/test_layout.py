@@ -10,7 +10,7 @@ from support import ROOT
 
 # Each may import only itself and those after it.
 LAYERS = [
-    *("cli", "registration", "training", "importing", "exporting", "publishing", "evaluation"),
+    *("cli", "registration", "lens_adapter", "training", "importing", "exporting", "publishing", "evaluation"),
     *("inference", "data", "storage", "runtime", "model"),
 ]
 MOST_FILES = 13  # in one folder, besides `__init__.py`

@@ -176,7 +176,7 @@ def capped_model(cap):
     return model
 
 
-@pytest.mark.parametrize("target", fields.HELD)
+@pytest.mark.parametrize("target", [name for name in fields.HELD if name != "transformer_lens"])
 def test_a_field_that_no_table_lists_is_refused_unless_it_has_its_default(target, tmp_path):
     def run(model):
         if target == "import":

@@ -19,8 +19,9 @@ _HELD_BY_ALL = {
     *("position_embedding_type", "rope_parameters", "embedding_scale", "attention_scale"),
     *("attention_bias", "attention_out_bias", "mlp_bias", "norm_bias", "lm_head_bias"),
 }
-# Any other field must have its default. For the first two, architectures.py also limits the combinations of values.
+# Any other field must have its default. For stock classes and GGUF, architectures.py also limits the combinations.
 HELD = {
+    "transformer_lens": _HELD_BY_ALL | {"qk_norm", "partial_rotary_factor"},
     "transformers": _HELD_BY_ALL,
     "gguf": _HELD_BY_ALL,
     "onnx": _HELD_BY_ALL | {"qk_norm", "partial_rotary_factor"},
@@ -40,7 +41,8 @@ def unheld_fields(config: TinyGPTConfig, target: str) -> list[str]:
 def check_fields(config: TinyGPTConfig, target: str) -> None:
     """Refuse, by name, the switches that `target` would drop."""
     if names := unheld_fields(config, target):
-        others = [f"--format {other}" for other in HELD if other != "import" and not unheld_fields(config, other)]
+        formats = [name for name in HELD if name not in ("import", "transformer_lens")]
+        others = [f"--format {other}" for other in formats if not unheld_fields(config, other)]
         advice = f"Try {' or '.join(others)}." if others and target != "import" else "Use the model as it is."
         command = "An import" if target == "import" else f"--format {target}"
         raise InputError(f"{command} cannot hold {spelled_out(config, names)}. {advice}")

@@ -21,6 +21,7 @@ from transformers.modeling_outputs import (
 )
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
 from transformers.models.auto import modeling_auto
+from transformers.utils import is_tracing
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
@@ -148,9 +149,9 @@ class TinyGPTAttention(nn.Module):
         if query.is_mps:  # there, torch 2.8 to 2.11 attends wrongly to other inputs
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
 
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
+        attention_interface = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention)
         dropout = self.attention_dropout if self.training else 0.0
-        mixed, weights = attend(
+        mixed, weights = attention_interface(  # nnterp finds the attention probabilities by this name
             self, query, key, value, attention_mask, scaling=self.scaling, dropout=dropout, **kwargs
         )
         return self.o_proj(mixed.flatten(2)), weights  # (B, T, C)
@@ -228,7 +229,6 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         config.check_switches()  # again, because assignments and `from_pretrained` overrides skip the constructor
         super().__init__(config)
         positions = config.position_embedding_type
-
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.embed_positions: nn.Module | None = None
         if positions == "learned":
@@ -236,7 +236,8 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         elif positions == "sinusoidal":
             self.embed_positions = TinyGPTSinusoids(config)
         self.rotary_emb = TinyGPTSinusoids(config) if positions == "rotary" else None
-        self.embedding_norm = make_norm(config, config.rms_norm_eps) if config.embedding_norm else nn.Identity()
+        if config.embedding_norm:  # otherwise absent, since nnterp takes this name for the final norm
+            self.embedding_norm = make_norm(config, config.rms_norm_eps)
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.layers = nn.ModuleList(TinyGPTBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = make_norm(config, config.final_norm_eps) if config.final_norm else nn.Identity()
@@ -287,7 +288,8 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
         if self.embed_positions is not None:
             hidden_states = hidden_states + self.embed_positions(position_ids).to(hidden_states.device)
         rotation = None if self.rotary_emb is None else self.rotary_emb(position_ids.unsqueeze(1)).unbind()
-        hidden_states = self.dropout(self.embedding_norm(hidden_states))
+        hidden_states = self.embedding_norm(hidden_states) if self.config.embedding_norm else hidden_states
+        hidden_states = self.dropout(hidden_states)
         # Early-exit decoding drafts with fewer layers by lowering the config's count.
         for layer in list(self.layers)[: self.config.num_hidden_layers]:
             hidden_states = layer(hidden_states, attention_mask=mask, rotation=rotation, cache=cache, **kwargs)
@@ -306,7 +308,7 @@ class TinyGPTModel(TinyGPTPreTrainedModel):
             if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2:
                 position_ids = positions_from_mask(attention_mask)[:, position_ids[0]]  # (B, T)
         # A traced graph cannot branch on values; there the table lookup itself fails.
-        if not torch.compiler.is_compiling() and (needed := int(position_ids.max()) + 1) > window:
+        if not is_tracing(position_ids) and (needed := int(position_ids.max()) + 1) > window:
             raise ValueError(
                 f"The input needs {needed} positions, but this model's window is {window} tokens "
                 f"(max_position_embeddings). Keep the last {window} tokens. "
