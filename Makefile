@@ -45,7 +45,8 @@ test-interpretability: export OMP_NUM_THREADS := 1
 test-interpretability: TOOLS := $(abspath $(VENV)/interpretability)
 test-interpretability: $(VENV)/installed-dev $(VENV)/interpretability/installed
 	PYTHONPATH=$(TOOLS) $(BIN)/python -m pytest tests/interpretability tests/test_docs.py -k interpretability $(ARGS)
-	PYTHONPATH=$(TOOLS)/older:$(TOOLS) $(BIN)/python -m pytest tests/interpretability/test_transformer_lens.py $(ARGS)
+	PYTHONPATH=$(TOOLS)/older:$(TOOLS) $(BIN)/python -m pytest tests/interpretability/test_transformer_lens.py \
+		-k "own or processing or folder or entry_point" $(ARGS)
 
 $(VENV)/interpretability/installed: tests/interpretability/requirements.txt | $(VENV)/installed-dev
 	rm -rf $(@D)

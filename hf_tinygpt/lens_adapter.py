@@ -122,9 +122,10 @@ class TinyGPTAdapter(ArchitectureAdapter):
         self._describe(config)
         self.component_mapping = self._components(config)
         self.weight_processing_conversions = self._qkvo_weight_conversions(include_biases=True)
-        # A norm folds only into layers that alone read it, and a mean can go only if every reader subtracts it.
+        # A norm folds only if the residual stream bypasses it. Centring needs a norm before every reader of the
+        # stream, and none among its writers.
         self.supports_fold_ln = config.norm_placement == "pre"
-        self.supports_center_writing_weights = self.supports_fold_ln and config.final_norm
+        self.supports_center_writing_weights = self.supports_fold_ln and config.final_norm and not config.embedding_norm
 
         hf_model.set_attn_implementation("eager")  # for the form of its mask
         fold_embedding_scale(hf_model)
@@ -152,7 +153,7 @@ class TinyGPTAdapter(ArchitectureAdapter):
         cfg.default_prepend_bos = cfg.tokenizer_prepends_bos = False  # training puts no start token before a window
         cfg.normalization_type = {"layer": "LN", "rms": "RMS", "none": None}[config.norm_type]
         cfg.uses_rms_norm = cfg.final_rms = config.norm_type == "rms"
-        cfg.post_embedding_ln = config.embedding_norm
+        cfg.post_embedding_ln = config.embedding_norm and config.norm_type != "none"
         cfg.attn_only = not config.intermediate_size
         cfg.use_qk_norm = config.qk_norm
         cfg.attn_scale = 1 / config.attention_scale
@@ -177,7 +178,9 @@ class TinyGPTAdapter(ArchitectureAdapter):
 
         components = {"embed": bridges.EmbeddingBridge("model.embed_tokens")}
         if cfg.positional_embedding_type == "standard":
-            components["pos_embed"] = bridges.PosEmbedBridge("model.embed_positions")
+            # After a norm, `hook_embed` includes the positions. `decompose_resid` would add a `pos_embed` once more.
+            name = "embed_pos" if cfg.post_embedding_ln and config.norm_placement == "pre" else "pos_embed"
+            components[name] = bridges.PosEmbedBridge("model.embed_positions")
         return {
             **components,
             **norm("embed_ln", "model.embedding_norm", config.embedding_norm),

@@ -41,4 +41,4 @@ AutoModelForSequenceClassification.register(TinyGPTConfig, TinyGPTForSequenceCla
 AutoModelForTokenClassification.register(TinyGPTConfig, TinyGPTForTokenClassification, exist_ok=True)
 TinyGPTHubMixin.uploader_class = PackageUploader
 TinyGPTForCausalLM.choose_loop = choose_loop  # gives `model.generate` the fast loop, which saved code lacks
-TinyGPTConfig.original_architecture = property(architecture_for_lens)
+TinyGPTConfig.original_architecture = property(architecture_for_lens)  # type: ignore[attr-defined]

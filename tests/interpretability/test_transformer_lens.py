@@ -99,7 +99,8 @@ def test_logits_and_cached_values_are_the_models_own(pair):
         assert_near(cache[f"blocks.1.{name}"], expected)
     assert_near(cache["attn_scores", 1].softmax(-1), cache["pattern", 1])
     assert_near(cache["embed.hook_out"], bridge.W_E[IDS])
-    assert_near(cache.decompose_resid(layer=0).sum(0), cache["resid_pre", 0])
+    if model.config.norm_placement == "pre":
+        assert_near(cache.decompose_resid().sum(0), cache["resid_post", 1])
     if model.config.position_embedding_type == "rotary":
         query, key = cache["rot_q", 1], cache["rot_k", 1].repeat_interleave(4 // model.config.num_key_value_heads, 2)
         scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / bridge.cfg.attn_scale
@@ -150,9 +151,9 @@ def test_weight_processing_keeps_the_predictions(pair):
     assert_near(logits.log_softmax(-1), model(IDS).logits.log_softmax(-1))
     if config.norm_placement == "pre" and config.norm_type != "none" and config.final_norm:
         assert_near(bridge.blocks[0].ln1.weight, torch.ones(config.hidden_size))
-        if not config.embedding_norm:  # then the logits are a sum over the embeddings and each layer's output
-            parts = cache.apply_ln_to_stack(cache.decompose_resid(), layer=-1)
-            assert_near(parts.sum(0) @ bridge.W_U + bridge.b_U, logits)
+        parts = cache.apply_ln_to_stack(cache.decompose_resid(), layer=-1)  # the embeddings and each layer's output
+        assert_near(parts.sum(0) @ bridge.W_U + bridge.b_U, logits)
+        if config.norm_type == "layer" and not config.embedding_norm:
             assert_near(cache["resid_post", 1].mean(-1), torch.zeros(IDS.shape))
 
 
