@@ -133,7 +133,7 @@ def test_a_run_resumes_from_damaged_metrics(damage, original, text, tmp_path, mo
     end_step = Monitor.end_step
 
     def interrupting(self, *figures):
-        if self.step == 3:
+        if self.step == 4:
             signal.raise_signal(signal.SIGINT)
         return end_step(self, *figures)
 

@@ -31,7 +31,7 @@ def at_step(monkeypatch):
     actions, end_step = {}, Monitor.end_step
 
     def acting(self, *figures):
-        actions.pop(self.step + 1, lambda _: None)(self)
+        actions.pop(self.step, lambda _: None)(self)
         self.next_checkpoint = 0
         return end_step(self, *figures)
 
