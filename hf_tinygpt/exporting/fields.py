@@ -1,6 +1,7 @@
 """Which config fields each export format, and the importer, can hold. See docs/adding-a-switch.md."""
 
 import dataclasses
+import math
 
 from transformers import PreTrainedConfig
 
@@ -16,14 +17,15 @@ _HELD_BY_ALL = {
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"),
     *("head_dim", "num_key_value_heads", "intermediate_size", "hidden_act", "gated_mlp", "tie_word_embeddings"),
     *("norm_type", "norm_placement", "embedding_norm", "final_norm", "rms_norm_eps", "final_norm_eps"),
-    *("position_embedding_type", "rope_parameters", "embedding_scale", "attention_scale"),
+    *("position_embedding_type", "rope_parameters", "partial_rotary_factor"),
+    *("qk_norm", "embedding_scale", "attention_scale"),
     *("attention_bias", "attention_out_bias", "mlp_bias", "norm_bias", "lm_head_bias"),
 }
 # Any other field must have its default. For the first two, architectures.py also limits the combinations of values.
 HELD = {
     "transformers": _HELD_BY_ALL,
     "gguf": _HELD_BY_ALL,
-    "onnx": _HELD_BY_ALL | {"qk_norm", "partial_rotary_factor"},
+    "onnx": _HELD_BY_ALL,
     "import": _HELD_BY_ALL,
 }
 
@@ -44,6 +46,12 @@ def check_fields(config: TinyGPTConfig, target: str) -> None:
         advice = f"Try {' or '.join(others)}." if others and target != "import" else "Use the model as it is."
         command = "An import" if target == "import" else f"--format {target}"
         raise InputError(f"{command} cannot hold {spelled_out(config, names)}. {advice}")
+
+
+def share_of(rotated: int, head_size: int) -> float:
+    """The `partial_rotary_factor` that rotates so many features. Their quotient can round to one feature fewer."""
+    share = rotated / head_size
+    return share if int(head_size * share) == rotated else math.nextafter(share, 1)
 
 
 def spelled_out(config: TinyGPTConfig, names: list[str]) -> str:

@@ -105,13 +105,20 @@ class Importer:
     def _causes_of_mismatch(self) -> str:
         if (dtype := self.contents.rounded_to) is not None:
             return f"The weights are {dtype}: the logits must come from those rounded weights, run in float32."
-        return (
+        causes = (
             "Either the model has a part that ours lacks, or the logits are not from these weights in eval() mode and "
             "float32, as (rows, length, vocabulary)."
         )
+        if not self.anatomy.qk_norms:
+            return causes
+        if self.switches["heads"].options == [1]:
+            return f"It has a full-width QK norm, which ours holds only if there is one head. {causes}"
+        return f"Its QK norm must come before any rotation, and be of the same kind as its other norms. {causes}"
 
     def _build(self, choice: Choice, context: Finding, reasons: dict[str, str]) -> ImportResult:
         """The finished model, with the status of an import that nothing was compared with."""
+        if isinstance(size := self.options.rotary_size, int) and size > choice.head_size:
+            raise InputError(f"--rotary-size is {size}, but a head has only {choice.head_size} features. Lower it.")
         layout, dropout = self.layout, Finding(0.0, "none was saved")
         if "dropout" in self.contents.settings:
             dropout = Finding(self.contents.settings["dropout"], SETTINGS)
@@ -142,7 +149,7 @@ class Importer:
             )
         if self.anatomy.unused:
             notes.append(f"Left out as a spare copy of a block: {listed((p.name for p in self.anatomy.unused), 2)}.")
-        first, last = (block[choice.wiring.down].weight for block in (self.anatomy.blocks[0], self.anatomy.blocks[-1]))
+        first, last = (block[choice.wiring.down or choice.wiring.out or choice.wiring.qkv[0]].weight for block in (self.anatomy.blocks[0], self.anatomy.blocks[-1]))
         if len(self.anatomy.blocks) > 1 and first.data_ptr() == last.data_ptr():
             notes.append("The source's blocks share their weights. Here each has its own copy, which trains apart.")
         return notes

@@ -1,6 +1,7 @@
 """Every option of an import, declared once for the Python API and the command's help."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,9 @@ ATTENTION_SCALES = {  # from the head size and the width
     "inverse-head": lambda head_size, width: 1 / head_size,
     "times-head": lambda head_size, width: head_size**0.5,
 }
-NORM_TYPES = ("layer", "rms", "layer-unbiased", "rms-plus-one")
+NORM_TYPES = ("layer", "rms", "layer-unbiased", "rms-plus-one", "none")
+QK_NORMS = ("none", "parameter-free", "learned", "learned-swapped")
+ROTARY_SHARES = {"all": 1, "half": 1 / 2, "quarter": 1 / 4}
 
 _FILES, _SWITCHES = "Files", "Switches (detected unless given)"
 
@@ -42,6 +45,14 @@ def _name_or_number(names: tuple[str, ...]) -> Check:
             raise ValueError(f"{', '.join(names)} or a positive number") from None
 
     return check
+
+
+def _share_or_even_size(value: Any) -> str | int:
+    if str(value) in ROTARY_SHARES:
+        return str(value)
+    if not re.fullmatch(r"[1-9]\d{0,4}", str(value)) or int(value) % 2:
+        raise ValueError(f"{', '.join(ROTARY_SHARES)} or an even number of features")
+    return int(value)
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,10 @@ class ImportOptions(Options):
     final_norm_eps: float | None = option(
         _SWITCHES, float, number(1e-30, 1), "The final norm's, if it differs.", metavar="X"
     )
+    qk_norm: str | None = _one_of(QK_NORMS, "A norm on each head's queries and keys")
+    qk_norm_eps: float | None = option(
+        _SWITCHES, float, number(1e-30, 1), "The QK norm's epsilon, if it differs.", metavar="X"
+    )
     embedding_scale: str | float | None = option(
         _SWITCHES,
         str,
@@ -81,6 +96,13 @@ class ImportOptions(Options):
     )
     positions: str | None = _one_of(UNSAVED, "Positions, where the file has no table")
     theta: float | None = option(_SWITCHES, float, number(1, 1e12), "Base of rotary or sinusoid angles.", None, "X")
+    rotary_size: str | int | None = option(
+        _SWITCHES,
+        str,
+        _share_or_even_size,
+        "How many of a head's first features rotate: all, half, quarter, or a number.",
+        metavar="X",
+    )
     qkv_order: str | None = _one_of(QKV_ORDERS, "The order in which queries, keys and values are stored")
     qkv_layout: str | None = _one_of(QKV_LAYOUTS, "Whether a fused matrix holds them whole, or head by head")
     kv_sharing: str | None = _one_of(KV_SHARING, "Which query heads share a key/value head")

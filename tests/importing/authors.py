@@ -27,7 +27,7 @@ class Style:
     query_heads: int = 4
     shared_by: int = 1  # query heads for each key/value head
     head_size: int = 6
-    hidden: int = 40
+    hidden: int = 40  # 0 for no MLP
     qkv: str = "fused"  # or separate, per-head, per-head-fused, interleaved, q+kv
     order: str = "qkv"
     cyclic: bool = False
@@ -36,13 +36,15 @@ class Style:
     conv1d: bool = False
     act: str = "gelu"
     gate: str | None = None  # first, second, fused-first or fused-second
-    norm: str = "layer"  # or plain (no bias), gamma, unbiased, rms, free
+    norm: str = "layer"  # or plain (no bias), gamma, unbiased, rms, free, free-rms, none
+    qk_norm: str | None = None  # or separate, shared, free, full-width
     eps: float = 1e-5
     post: bool = False
     first_norm: bool = False
     last_norm: bool = True
     positions: str = "learned"  # or parameter, saved, sinusoid, halves, rotary-halves, rotary-pairs, none
     base: float = 1e4
+    turned: int | None = None  # of each head's features; all by default
     scaled: bool = False
     tied: bool = False
     biases: tuple[str, ...] = ("qkv", "projection", "up", "down", "head")
@@ -135,6 +137,10 @@ class OwnNorm(nn.Module):
 
 
 def norm(style):
+    if style.norm == "none":
+        return nn.Identity()
+    if style.norm == "free-rms":
+        return nn.RMSNorm(style.width, style.eps, elementwise_affine=False)
     if style.norm in ("gamma", "unbiased", "rms"):
         return OwnNorm(style)
     return nn.LayerNorm(style.width, style.eps, elementwise_affine=style.norm != "free", bias=style.norm == "layer")
@@ -181,14 +187,20 @@ class Attention(Named):
         else:
             inputs = Projections(style, {"q": queries} | dict.fromkeys("kv", queries // style.shared_by), groups)
         out = linear(style, queries, style.width, "projection") if style.projection else None
-        self.hold(style, inputs=inputs, out=out)
+        kind = "free-rms" if style.qk_norm == "free" else "rms" if style.norm == "none" else style.norm
+        size = queries if style.qk_norm == "full-width" else style.head_size
+        q_norm, k_norm = (norm(dataclasses.replace(style, width=size, norm=kind)) for _ in range(2))
+        qk_norms = {None: {}, "shared": {"qk_norm": q_norm}}.get(style.qk_norm, {"q_norm": q_norm, "k_norm": k_norm})
+        self.hold(style, inputs=inputs, out=out, **qk_norms)
         self.register_buffer("future", torch.ones(style.length, style.length).triu(1), persistent=style.masks)
         if style.positions.startswith("rotary"):
-            turns = angles(style.length, style.head_size, style.base)
+            turns = angles(style.length, style.turned or style.head_size, style.base)
             self.register_buffer("cos", turns.cos(), persistent=style.masks)
             self.register_buffer("sin", turns.sin(), persistent=style.masks)
 
     def turn(self, x):
+        if x.shape[-1] > (size := self.style.turned or x.shape[-1]):
+            return torch.cat((self.turn(x[..., :size]), x[..., size:]), dim=-1)
         cos, sin = self.cos[: x.shape[2]], self.sin[: x.shape[2]]
         if self.style.positions == "rotary-pairs":
             a, b = x[..., 0::2], x[..., 1::2]
@@ -202,7 +214,13 @@ class Attention(Named):
             projected = [torch.cat(kind, dim=-1) for kind in zip(*(head(x) for head in inputs), strict=True)]
         else:
             projected = inputs(x, style.query_heads // style.shared_by if style.qkv == "interleaved" else 1)
-        q, k, v = (t.unflatten(-1, (-1, style.head_size)).transpose(1, 2) for t in projected)
+        q, k, v = projected
+        groups = (1, -1) if style.qk_norm == "full-width" else (-1, style.head_size)
+        q, k = (
+            self.part("qk_norm")(self.part(role)(t.unflatten(-1, groups))).flatten(-2)
+            for role, t in (("q_norm", q), ("k_norm", k))
+        )
+        q, k, v = (t.unflatten(-1, (-1, style.head_size)).transpose(1, 2) for t in (q, k, v))
         if style.positions.startswith("rotary"):
             q, k = self.turn(q), self.turn(k)
         k, v = (
@@ -237,10 +255,12 @@ class Layer(Named):
     def __init__(self, style):
         super().__init__()
         self.post = style.post
-        self.hold(style, norm1=norm(style), attn=Attention(style), norm2=norm(style), ffn=FeedForward(style))
+        first = {"norm1": norm(style), "attn": Attention(style)}
+        self.hold(style, **first | ({"norm2": norm(style), "ffn": FeedForward(style)} if style.hidden else {}))
 
     def forward(self, x):
-        for sublayer, normalise in ((self.part("attn"), self.part("norm1")), (self.part("ffn"), self.part("norm2"))):
+        for roles in [("attn", "norm1"), ("ffn", "norm2")][: len(self.names) // 2]:
+            sublayer, normalise = map(self.part, roles)
             x = normalise(x + sublayer(x)) if self.post else x + sublayer(normalise(x))
         return x
 

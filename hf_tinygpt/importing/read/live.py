@@ -22,6 +22,10 @@ GUESSED_LENGTHS = (64, 32, 16, 8)
 LONGEST_BY_PREFIXES = 32
 
 
+class _SeesLaterTokensError(Exception):
+    """A call gave logits, and they are not causal."""
+
+
 class _WithoutDropout(TorchFunctionMode):
     """Turns off functional dropout, which some authors call in a way that `eval()` does not reach."""
 
@@ -77,6 +81,12 @@ def take_reference(module: nn.Module, forward: Forward | None, sizes: list[tuple
                     return _probe(call, _rows(vocabulary, length).to(device), vocabulary)
                 except Exception as error:  # the user's code, called in a way that it may not expect
                     problems.append(error)
+    if any(isinstance(problem, _SeesLaterTokensError) for problem in problems):
+        raise InputError(
+            "This model sees later tokens: its logits change with them, or with other rows, so it is not a causal "
+            "decoder. If it takes its causal mask as an argument, pass forward=lambda ids: ... with that mask. If it "
+            "has none, add one and train it again."
+        )
     raise InputError(
         f"No logits could be taken from the module. Called with (rows, length) ids: {type(problems[0]).__name__}: "
         f"{str(problems[0]).strip()[:300]}\nPass forward=lambda ids: ..., returning causal logits as (rows, length, "
@@ -122,7 +132,7 @@ def _probe(call: Forward, ids: Tensor, vocabulary: int) -> Reference:
     for arranged in (logits.reshape(rows, length, -1), logits.reshape(length, rows, -1).transpose(0, 1)):
         if (arranged[0, :-1] - arranged[-1, :-1]).abs().max() <= tolerance_for(arranged[0]):
             return make_reference(ids[:-1], arranged[:-1])
-    raise ValueError("its logits change with later tokens or with other rows, so it is not a causal decoder.")
+    raise _SeesLaterTokensError
 
 
 def _logits(output: Any) -> Tensor:

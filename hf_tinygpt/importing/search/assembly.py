@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...exporting.fields import share_of
 from ...model.configuration_tinygpt import TinyGPTConfig
 from ...model.modeling_tinygpt import TinyGPTForCausalLM
 from ..structure.anatomy import Anatomy
 from ..structure.blocks import Block
+from ..structure.parts import Part
 from ..structure.positions import NONE, ROTARY, SINUSOIDS, sinusoid_table, to_our_rotary_layout
 from .choice import Choice
 
@@ -24,9 +26,9 @@ def assemble(
     """
     weights = _outer_weights(anatomy, choice, context, slice(None) if tokens is None else tokens)
     for layer, block in enumerate(anatomy.blocks):
-        parts = _attention(block, choice) | _mlp(block, choice)
+        parts = _attention(block, choice) | _qk_norms(anatomy, choice, layer) | _mlp(block, choice)
         for ours, theirs in {"attention_norm": choice.norms.attention, "mlp_norm": choice.norms.mlp}.items():
-            parts |= _norm(ours, anatomy, choice, theirs, layer)
+            parts |= _norm(ours, anatomy.norm(theirs, layer), choice, choice.width) if theirs else {}
         weights |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
 
     vocabulary = len(choice.tables.embedding.weight if tokens is None else tokens)
@@ -67,8 +69,9 @@ def _config(
         return any(tensor is not None and name.endswith(endings) for name, tensor in weights.items())
 
     table = choice.tables.positions
-    learned = table is not None and table.name not in anatomy.constants.sinusoids
-    shrink = _variance_ratio(choice)
+    added = "learned" if table is not None and table.name not in anatomy.constants.sinusoids else "sinusoidal"
+    is_rotary, has_norms = choice.positions in ROTARY, choice.norm_type != "none"
+    shrink = _variance_ratio(choice, choice.width)
     return TinyGPTConfig(
         vocab_size=vocabulary,
         hidden_size=anatomy.width,
@@ -79,13 +82,15 @@ def _config(
         intermediate_size=choice.wiring.mlp_size,
         max_position_embeddings=context,
         norm_type=choice.norm_type.partition("-")[0],
-        norm_placement=choice.norm_placement,
-        embedding_norm=choice.norms.embedding is not None,
-        final_norm=choice.norms.final is not None,
+        norm_placement=choice.norm_placement if has_norms else "pre",
+        embedding_norm=has_norms and choice.norms.embedding is not None,
+        final_norm=has_norms and choice.norms.final is not None,
+        qk_norm=choice.qk_norm != "none",
         rms_norm_eps=choice.norm_eps * shrink,
         final_norm_eps=(choice.final_norm_eps or choice.norm_eps) * shrink,
-        position_embedding_type="rotary" if choice.positions in ROTARY else "learned" if learned else "sinusoidal",
-        rope_parameters={"rope_type": "default", "rope_theta": choice.theta if choice.positions in ROTARY else 1e4},
+        position_embedding_type="rotary" if is_rotary else "none" if choice.positions == NONE else added,
+        rope_parameters={"rope_type": "default", "rope_theta": choice.theta if is_rotary else 1e4},
+        partial_rotary_factor=share_of(choice.rotated, choice.head_size) if is_rotary else 1.0,
         embedding_scale=choice.embedding_scale,
         attention_scale=choice.scale,
         hidden_act=choice.activation,
@@ -113,25 +118,45 @@ def _outer_weights(anatomy: Anatomy, choice: Choice, context: int, tokens: Tenso
         weights["model.embed_positions.weight"] = tables.positions.weight[:context]
     elif choice.positions in SINUSOIDS:
         weights["model.embed_positions.weight"] = sinusoid_table(choice.positions, context, anatomy.width, choice.theta)
-    elif choice.positions == NONE:
-        weights["model.embed_positions.weight"] = torch.zeros(context, anatomy.width)
     for ours, theirs in {"model.embedding_norm": choice.norms.embedding, "model.norm": choice.norms.final}.items():
         if theirs is not None:
-            weights |= _norm(ours, anatomy, choice, theirs)
+            weights |= _norm(ours, anatomy.norm(theirs), choice, choice.width)
     return weights
 
 
-def _variance_ratio(choice: Choice) -> float:
+def _variance_ratio(choice: Choice, size: int) -> float:
     """Biased over unbiased variance, if the source uses the latter. Scaling gain and epsilon converts the norm."""
-    return (choice.width - 1) / choice.width if choice.norm_type == "layer-unbiased" else 1.0
+    return max(size - 1, 1) / size if choice.norm_type == "layer-unbiased" else 1.0
 
 
-def _norm(ours: str, anatomy: Anatomy, choice: Choice, theirs: str, layer: int = 0) -> Weights:
-    part, ratio = anatomy.norm(theirs, layer), _variance_ratio(choice)
+def _norm(ours: str, part: Part | None, choice: Choice, size: int) -> Weights:
+    ratio = _variance_ratio(choice, size)
     if part is None:
-        return {f"{ours}.weight": None if ratio == 1 else torch.full([choice.width], ratio**0.5), f"{ours}.bias": None}
+        return {f"{ours}.weight": None if ratio == 1 else torch.full([size], ratio**0.5), f"{ours}.bias": None}
     gain = part.weight + 1 if choice.norm_type == "rms-plus-one" else part.weight * ratio**0.5
     return {f"{ours}.weight": gain, f"{ours}.bias": part.bias}
+
+
+def _qk_norms(anatomy: Anatomy, choice: Choice, layer: int) -> Weights:
+    if choice.qk_norm == "none":
+        return {}
+    slots = anatomy.qk_norms[:: -1 if choice.qk_norm == "learned-swapped" else 1]
+    query, key = (anatomy.norm(slots[end], layer) if slots else None for end in (0, -1))
+    size = choice.head_size
+    weights = _norm("self_attn.q_norm", query, choice, size) | _norm("self_attn.k_norm", key, choice, size)
+    return {name: None if tensor is None else _in_our_order(tensor, choice) for name, tensor in weights.items()}
+
+
+def _in_our_order(rows: Tensor, choice: Choice) -> Tensor:
+    return to_our_rotary_layout(rows, choice.positions, choice.head_size, choice.rotated)
+
+
+def _qk_factor(choice: Choice) -> float:
+    """Multiplies queries and keys, so that our model's one epsilon acts as the source's QK norm's does."""
+    if choice.qk_norm == "none":
+        return 1.0
+    ours = choice.norm_eps * _variance_ratio(choice, choice.width)
+    return (ours / ((choice.qk_norm_eps or choice.norm_eps) * _variance_ratio(choice, choice.head_size))) ** 0.5
 
 
 def _linear(block: Block, slot: str, choice: Choice) -> tuple[Tensor, Tensor | None]:
@@ -159,7 +184,8 @@ def _fuse(tensors: list[Tensor], choice: Choice) -> Tensor:
     """Join queries, keys and values into one tensor, in that order."""
     letters = choice.wiring.letters(choice.qkv_order)
     keeps_order = choice.qkv_layout == "blocks" and choice.positions not in ROTARY and not _is_cyclic(choice)
-    if letters == ["qkv"] and keeps_order:
+    factor = _qk_factor(choice)
+    if letters == ["qkv"] and keeps_order and factor == 1:
         return tensors[0]  # a search would otherwise spend most of its time copying this
     groups = choice.kv_heads if choice.qkv_layout == "interleaved" else 1
     rows: dict[str, Tensor] = {}
@@ -169,7 +195,7 @@ def _fuse(tensors: list[Tensor], choice: Choice) -> Tensor:
         rows |= {letter: piece.flatten(0, 1) for letter, piece in zip(held, pieces, strict=True)}
     if _is_cyclic(choice):
         rows["q"] = _neighbours_share(rows["q"], choice)
-    queries, keys = (to_our_rotary_layout(rows[letter], choice.positions, choice.head_size) for letter in "qk")
+    queries, keys = (_in_our_order(rows[letter] if factor == 1 else rows[letter] * factor, choice) for letter in "qk")
     return torch.cat([queries, keys, rows["v"]])
 
 
@@ -184,6 +210,8 @@ def _neighbours_share(rows: Tensor, choice: Choice) -> Tensor:
 
 def _mlp(block: Block, choice: Choice) -> Weights:
     wiring = choice.wiring
+    if wiring.down is None:
+        return {}
     inputs = [_linear(block, slot, choice) for slot in wiring.up]
     if wiring.gated and len(inputs) == 1:
         weight, bias = inputs[0]

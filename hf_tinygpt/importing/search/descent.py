@@ -29,9 +29,11 @@ ATTENTION_AXES: list[Axis] = [
     ("positions",),
     ("positions", "heads"),  # heads of an odd size cannot rotate
     ("theta",),
+    ("qk_norm",),
+    ("positions", "rotary_size"),  # which features pair up depends on both
     ("embedding_scale",),  # with no table added, a norm can hide it from the first token
 ]
-WIRINGS_COMPARED = 6  # of up to hundreds, when one switch is changed at a time
+COMPARED = {"wiring": 6, "rotary_size": 2}  # of their many options, when one switch is changed at a time
 EXTRA_CHANGE = 6  # changing one more axis is as unlikely as an option this many times further down its list
 STEPS_PER_TRIAL = 20  # bounds the time spent passing over choices that were already tried
 
@@ -71,7 +73,7 @@ class Search:
     def rivals(self, centre: Choice, name: str) -> list[Choice]:
         """The other models that changing one switch gives."""
         changes = self.changes(centre, (name,))
-        return [centre.but(**change) for change in changes[: WIRINGS_COMPARED if name == "wiring" else None]]
+        return [centre.but(**change) for change in changes[: COMPARED.get(name)]]
 
     def climb(self, choice: Choice, beats: Callable[[Choice, Choice], bool], held: str | None = None) -> Choice:
         """Take the best-scoring single change that `beats` the choice, until none does. `held` is not changed."""

@@ -17,14 +17,16 @@ from ..structure.roles import Switch
 from .assembly import assemble
 from .choice import Choice
 from .descent import ATTENTION_AXES, FIRST_TOKEN_AXES, Search, clamp
+from .suspects import ALIBI, NO_MASK, PARALLEL, Suspect
 from .switches import ROLES, SLIGHT, Switches, describe, first_choice, show
 
 # Loss cannot tell near-identical options apart, and each rare option is one more that could win by luck.
 COMMON_OPTIONS = {
     "activation": ("gelu", "relu", "silu", "relu2"),
-    "norm_type": ("layer", "rms", "rms-plus-one"),
+    "norm_type": ("layer", "rms", "rms-plus-one", "none"),
     "attention_scale": ("head", "width", "none"),
     "theta": (1e4, 1e3, 1e5, 1e6, 100.0),
+    "rotary_size": ("all", "half", "quarter"),
 }
 WINDOW = 64
 SHORT_WINDOW = 16  # where the context is not known; past it, a wrong theta can beat the right one
@@ -126,13 +128,36 @@ class LossSearch:
     def find(self) -> tuple[Choice, dict[str, str]]:
         """The best choice, and the reason for each switch's value."""
         choice = self.search.climb(first_choice(self.switches), self._beats)
+        if not self.search.score(choice) < LEARNED * unigram_loss(self.ids):  # typical of a model with no mask
+            self._refuse_if(NO_MASK, choice, TRIALS[0] * 2)
         for _ in range(4):  # two switches can hide each other's effect
             better = next((other for other in self._leaps(choice) if self._beats(other, choice)), None)
             if better is None:
                 break
             choice = self.search.climb(better, self._beats)
+        for suspect in (NO_MASK, PARALLEL, ALIBI):
+            self._refuse_if(suspect, choice)
         self._check_learned(choice)
         return choice, {name: found for name in self.switches if (found := self._reason(name, choice))}
+
+    def _refuse_if(self, suspect: Suspect, choice: Choice, trials: int = 0) -> None:
+        """Name a feature that our model lacks, if it clearly lowers the loss. With `trials`, other switches may too."""
+        windows = self.windows[: self.first_rows]
+
+        def losses(choice: Choice) -> Tensor:
+            self.on_trial()
+            logits = suspect.run(assemble(self.anatomy, choice, self.length), windows[:, :-1], 0)
+            return token_losses(logits, windows[:, 1:])
+
+        best, search = choice, Search(self.switches, lambda choice: float(losses(choice).mean()))
+        if trials:
+            start = min(choice, first_choice(self.switches), key=search.score)
+            best = search.descend(start, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], trials, gain=0.97)
+        changed = losses(best)
+        gap = _gap(self.losses(choice, self.first_rows), changed)
+        has_learned = changed.mean() < LEARNED * unigram_loss(self.ids)
+        if has_learned and gap.mean > CLEAR and gap.is_significant:
+            raise suspect.refusal(0, f"With the same change, our loss on the text falls by {gap.mean:.2f} nats.")
 
     def _leaps(self, choice: Choice) -> Iterator[Choice]:
         """Candidates that differ in several switches at once."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ from ..structure.anatomy import Anatomy
 from .assembly import assemble
 from .choice import Choice
 from .descent import ATTENTION_AXES, FIRST_TOKEN_AXES, Axis, Search, clamp
+from .suspects import ALIBI, CAP, NO_MASK, PARALLEL, WINDOW, Suspect
 from .switches import ROLES, SLIGHT, Switches, describe, first_choice, pinned
 
 # Switches with a slight effect. Under a norm the embedding's scale acts through epsilon, so the two vary together.
-SLIGHT_AXES: list[Axis] = [("norm_eps", "embedding_scale"), ("activation",), ("norm_type",)]
+SLIGHT_AXES: list[Axis] = [("norm_eps", "embedding_scale"), ("activation",), ("norm_type",), ("qk_norm_eps",)]
 
 PROBE_VOCABULARY = 256  # the head of a 124M model is a third of it, and a few logits are enough to compare
 PROBE_WORK = 1e9  # parameters x tokens in one trial
@@ -31,13 +32,16 @@ POLISH_GAIN = 0.7  # once the logits nearly match
 FIT_STEP, FIT_GAIN = 0.05, 0.8
 NEAR = 0.1  # an error, as a share of the logits' spread, that a slight switch could explain
 MATERIAL = 100  # times the tolerance
+EXPLAINED = 0.02  # a feature is named if adding it leaves at most this share of the error
 # Where a mismatch lies, and the switches worth showing for it.
 FIRST_TOKEN_FAULT = (
-    "They differ at the first token already, so look at the embedding, the norms, the MLP, the head and the mask.",
+    "They differ at the first token already, so look at the embedding, the norms, the residual connections, the MLP, "
+    "the head and the mask.",
     ("norm_placement", "norm_type", "activation"),
 )
 ATTENTION_FAULT = (
-    "They agree at the first token only, so look at the attention's scores and at positions.",
+    "They agree at the first token only, so look at the attention's scores and at positions: a relative bias, "
+    "scaled rotary positions or a cap on the scores would do that.",
     ("heads", "positions", "attention_scale"),
 )
 
@@ -52,13 +56,14 @@ class Probe:
         self.ids = torch.searchsorted(self.tokens, reference.ids.contiguous())
         self.expected = _centred(reference.logits[..., self.tokens])
 
-    def residual(self, choice: Choice) -> Tensor:
+    def residual(self, choice: Choice, suspect: Suspect | None = None, size: int = 0) -> Tensor:
         self.on_trial()
         model = assemble(self.anatomy, choice, self.ids.shape[1], self.tokens)
-        return _centred(model(self.ids, use_cache=False).logits) - self.expected
+        logits = model(self.ids, use_cache=False).logits if suspect is None else suspect.run(model, self.ids, size)
+        return _centred(logits) - self.expected
 
-    def error(self, choice: Choice) -> float:
-        return _root_mean_square(self.residual(choice))
+    def error(self, choice: Choice, suspect: Suspect | None = None, size: int = 0) -> float:
+        return _root_mean_square(self.residual(choice, suspect, size))
 
 
 def _centred(logits: Tensor) -> Tensor:
@@ -98,22 +103,46 @@ class Matcher:
         near = NEAR * _root_mean_square(first.expected)
         by_first = Search(self.switches, first.error, Choice.first_token_identity)
         start = first_choice(self.switches)
-        choice = self._solve(by_first, first, start, FIRST_TOKEN_AXES, ("embedding_scale",), near)
+
+        def explain_first_token(best: Choice, trials: int) -> None:
+            row = Probe(anatomy, self.reference.part(slice(1)), self.on_trial)  # all of it reaches the first token
+            affordable = min(trials, trials * tokens // row.ids.shape[1])
+            self._refuse_if(NO_MASK, row, [start, best], [*FIRST_TOKEN_AXES, *ATTENTION_AXES], affordable)
+            for suspect in (PARALLEL, CAP):
+                self._refuse_if(suspect, first, [best, start], FIRST_TOKEN_AXES, trials // 4)
+
+        def explain_attention(best: Choice, trials: int) -> None:
+            self._refuse_if(ALIBI, probe, [best], ATTENTION_AXES, trials // 2)
+            sizes = {2, 4, 8, max(2, self._first_fault(probe.residual(best)))}
+            self._refuse_if(replace(WINDOW, sizes=sorted(sizes)), probe, [best], ATTENTION_AXES, trials // 4)
+
+        choice = self._solve(by_first, first, start, FIRST_TOKEN_AXES, ("embedding_scale",), near, explain_first_token)
         self._require_match(first, choice, FIRST_TOKEN_FAULT)
 
         probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
         search = Search(self.switches, probe.error, allows=lambda choice: by_first.score(choice) <= near)
         nearly_matches = MATERIAL * self.goal / 10  # the slight switches are nearly right by now
-        choice = self._solve(search, probe, choice, ATTENTION_AXES, ("attention_scale", "theta"), nearly_matches)
+        numbers = ("attention_scale", "theta")
+        choice = self._solve(search, probe, choice, ATTENTION_AXES, numbers, nearly_matches, explain_attention)
         if search.score(choice) < nearly_matches:  # the wrong GELU or epsilon can pass the tolerance
             choice = search.climb(choice, lambda rival, best: search.score(rival) < POLISH_GAIN * search.score(best))
         self._require_match(probe, choice, ATTENTION_FAULT)
         return self._break_ties(search, choice, searched, context_of(choice))
 
     def _solve(
-        self, search: Search, probe: Probe, choice: Choice, axes: list[Axis], numbers: tuple[str, ...], near: float
+        self,
+        search: Search,
+        probe: Probe,
+        choice: Choice,
+        axes: list[Axis],
+        numbers: tuple[str, ...],
+        near: float,
+        explain: Callable[[Choice, int], None],
     ) -> Choice:
-        """Search in rounds that double. After each, fit the `numbers`, and if `near` try the slight switches."""
+        """Search in rounds that double. After each, fit the `numbers`, and if `near` try the slight switches.
+
+        From the second round on, `explain` can end the search with a refusal that names a feature.
+        """
         budget = clamp(SEARCH_WORK / self.anatomy.block_parameters, TRIALS)
         trials, goal = ROUND, max(near / 10, self.goal)  # once that close, a slight switch is the likeliest fault
         best = choice
@@ -124,9 +153,27 @@ class Matcher:
                 if search.score(refined) < near:
                     refined = search.descend(refined, slight_axes, trials // 2, GAIN, self.goal)
             best = min(best, self._fit_numbers(search, probe, refined, numbers), key=search.score)
+            if search.score(best) > self.goal and trials > ROUND:
+                explain(best, trials)
             if search.score(best) <= self.goal or 2 * trials > budget:
                 return best
             trials, goal = 2 * trials, self.goal
+
+    def _refuse_if(self, suspect: Suspect, probe: Probe, starts: list[Choice], axes: list[Axis], trials: int) -> None:
+        """Search again with a feature that our model lacks, and name it if that removes the error."""
+        errors = {(start, size): probe.error(start, suspect, size) for start in starts for size in suspect.sizes}
+        choice, size = min(errors, key=errors.__getitem__)
+        search = Search(self.switches, lambda choice: probe.error(choice, suspect, size))
+        choice = search.descend(choice, [*axes, *SLIGHT_AXES], trials, GAIN, self.goal)
+        size = min(suspect.sizes, key=lambda size: probe.error(choice, suspect, size))
+        error, without = probe.error(choice, suspect, size), min(map(probe.error, [choice, *starts]))
+        if error < EXPLAINED * without and without > self.tolerance:
+            proof = f"With the same change, our error on the reference falls from {without:.1e} to {error:.1e}."
+            raise suspect.refusal(size, proof)
+
+    def _first_fault(self, residual: Tensor) -> int:
+        """The first position at which some row does not match."""
+        return int((residual.abs().amax(dim=(0, 2)) <= 2 * self.tolerance).int().argmin())
 
     def _fit_numbers(self, search: Search, probe: Probe, choice: Choice, numbers: tuple[str, ...]) -> Choice:
         free = [name for name in (*numbers, "norm_eps") if len(self.switches[name].options) > 1]
@@ -185,9 +232,12 @@ class Matcher:
         return choice
 
     def _require_match(self, probe: Probe, choice: Choice, fault: tuple[str, tuple[str, ...]]) -> None:
-        error = float(probe.residual(choice).abs().max())
+        residual = probe.residual(choice)
+        error = float(residual.abs().max())
         if not error <= 2 * self.tolerance:  # centring can double an error; `verify` applies the exact limit
             where, names = fault
+            if (agreed := self._first_fault(residual)) > 2:
+                where = f"They agree on the first {agreed} tokens only, as with a sliding window in some layers."
             closest = ", ".join(describe(name, getattr(choice, name)) for name in names)
             raise self._mismatch(error, f"{where} The closest had {closest}.")
 
@@ -204,7 +254,7 @@ class Matcher:
             if not errors.max() <= self.tolerance:
                 position = int((errors <= self.tolerance).int().argmin())
                 where = f"The best match fails in row {row}, from position {position} (counting from 0)."
-                raise self._mismatch(float(errors.max()), f"{where} Rows must have no padding.")
+                raise self._mismatch(float(errors.max()), f"{where} Padding or a sliding window would do that.")
             largest = max(largest, float(errors.max()))
         return largest
 

@@ -18,7 +18,8 @@ from .choice import Choice
 EPSILONS = (1e-5, 1e-6, 1e-8, 1e-12, 2**-23, 1e-4, 1e-3)  # 2**-23 is nn.RMSNorm's default
 THETAS = (1e4, 1e3, 1e5, 1e6, 100.0, 5e5, 5e4)
 ROLES = ("tables", "norms", "wiring")  # these have no flag
-SLIGHT = ("norm_eps", "final_norm_eps")  # these never change a prediction materially
+ROTARY_SIZES = (*options.ROTARY_SHARES, 8, 16, 4, 32, 6, 12, 24, 48, 64, 2, 10, 14, 20, 96)
+SLIGHT = ("norm_eps", "final_norm_eps", "qk_norm_eps")  # these never change a prediction materially
 SETTINGS, USUAL = "saved settings", "the usual value"
 
 
@@ -27,7 +28,8 @@ Switches = dict[str, Switch]
 
 def find_switches(anatomy: Anatomy, settings: dict[str, Any], layout: Layout | None, given: ImportOptions) -> Switches:
     switches = _from_tensors(anatomy)
-    hints = [(settings, SETTINGS), ({"theta": anatomy.constants.theta}, "the saved rotary cache")]
+    cache = {"theta": anatomy.constants.theta, "rotary_size": anatomy.constants.rotary_size}
+    hints = [(settings, SETTINGS), (cache, "the saved rotary cache")]
     if layout is not None:
         # nanoGPT moved from the tanh GELU to the exact one; the difference is slight.
         known = layout.switches | (
@@ -42,7 +44,7 @@ def find_switches(anatomy: Anatomy, settings: dict[str, Any], layout: Layout | N
 
     for name, switch in switches.items():
         if (value := getattr(given, name, None)) is not None:
-            if name in ("heads", "positions", "norm_type") and value not in switch.options:
+            if name in ("heads", "positions", "norm_type", "qk_norm") and value not in switch.options:
                 allowed = ", ".join(map(str, sorted(switch.options)))
                 raise InputError(f"{flag(name)} is {value}, but the checkpoint's tensors allow only: {allowed}.")
             switches[name] = Switch([math.sqrt(anatomy.width) if value == "sqrt" else value], flag(name))
@@ -52,6 +54,9 @@ def find_switches(anatomy: Anatomy, settings: dict[str, Any], layout: Layout | N
 def _from_tensors(anatomy: Anatomy) -> Switches:
     wiring, norms, tables = anatomy.wirings.options[0], anatomy.norms.options[0], anatomy.tables.options
     all_norms = [*anatomy.outer_norms.values(), *(part for part in anatomy.blocks[0].values() if not part.is_matrix)]
+    norm_types = [kind for kind in options.NORM_TYPES if kind != "none"]
+    if len(all_norms) == len(anatomy.qk_norms):  # the stream's norms have no tensors, so there may be none
+        norm_types.insert(0, "none")
     has_table = [option.positions is not None for option in tables]
     unsaved = (
         [] if all(has_table) else sorted(UNSAVED, key=lambda kind: anatomy.constants.rotary and "rotary" not in kind)
@@ -67,12 +72,15 @@ def _from_tensors(anatomy: Anatomy) -> Switches:
         "gate_order": Switch(list(options.GATE_ORDERS)),
         "activation": Switch(list(options.ACTIVATIONS)).preferring("silu" if wiring.gated else "gelu", None),
         "norm_placement": Switch(list(options.PLACEMENTS[:: 1 if norms.final else -1])),
-        "norm_type": Switch(list(options.NORM_TYPES)).preferring("rms" if wiring.gated else "layer", None),
+        "norm_type": Switch(norm_types).preferring("rms" if wiring.gated or anatomy.qk_norms else "layer", None),
         "norm_eps": Switch(list(EPSILONS), USUAL),
         "final_norm_eps": Switch([None, *EPSILONS], USUAL),
+        "qk_norm": _qk_norm(anatomy.qk_norms),
+        "qk_norm_eps": Switch([None, *EPSILONS], USUAL),
         "embedding_scale": Switch([1.0, math.sqrt(anatomy.width)]),
         "positions": Switch([TABLE] * any(has_table) + unsaved, SHAPES if has_table[0] else None),
         "theta": Switch(list(THETAS)),
+        "rotary_size": Switch(list(ROTARY_SIZES), USUAL),
         "attention_scale": Switch(list(options.ATTENTION_SCALES)),
     }
     if any(norm.bias is not None for norm in all_norms):
@@ -87,7 +95,16 @@ def _from_tensors(anatomy: Anatomy) -> Switches:
     return switches
 
 
+def _qk_norm(slots: list[str]) -> Switch:
+    if len(slots) < 2:
+        return Switch(["learned"], SHAPES) if slots else Switch(["none", "parameter-free"], USUAL)
+    return Switch(["learned", "learned-swapped"], NAMES if suggests(slots[0], "q") else None)
+
+
 def _heads(anatomy: Anatomy) -> Switch:
+    if anatomy.qk_norms:
+        fitting = (wiring.query_size // wiring.head_size for wiring in anatomy.wirings.options)
+        return Switch(list(dict.fromkeys(fitting)), "the size of the QK norm")
     if anatomy.listed_heads:
         return Switch([anatomy.listed_heads], "the list of heads")
     sizes = {(wiring.query_size, wiring.key_size) for wiring in anatomy.wirings.options}

@@ -6,10 +6,11 @@ from typing import Self
 
 from ...runtime.errors import InputError
 from ..read.contents import Contents
-from .blocks import Block, check_alike, join_heads, possible_stacks, unused_template
+from .blocks import Block, check_alike, join_heads, lone_blocks, numbered_stacks, unused_template
 from .constants import Constants, find_constants
+from .foreign import name_foreign_part
 from .parts import Part, find_parts, find_width, is_named_bias, listed, unsupported
-from .roles import SHAPES, Switch, rank_norms, rank_tables, rank_wirings
+from .roles import SHAPES, Switch, find_qk_norms, rank_norms, rank_tables, rank_wirings
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Anatomy:
     width: int
     blocks: list[Block]
     outer_norms: dict[str, Part]
+    qk_norms: list[str]  # none, one that serves both, or the queries' and then the keys' as far as names tell
     listed_heads: int | None
     wirings: Switch
     norms: Switch
@@ -48,33 +50,51 @@ class Anatomy:
 def find_anatomy(contents: Contents) -> Anatomy:
     width = find_width(contents.tensors)
     constants = find_constants(contents, width)
-    parts = find_parts({name: t for name, t in contents.tensors.items() if name not in constants.names}, width)
+    learned = {name: tensor for name, tensor in contents.tensors.items() if name not in constants.names}
+    try:
+        return _best_reading(find_parts(learned, width), width, constants)
+    except InputError as refusal:
+        if (foreign := name_foreign_part(learned)) is None:
+            raise
+        raise InputError(f"This model has {foreign}, which ours lacks. {refusal}") from refusal
+
+
+def _best_reading(parts: list[Part], width: int, constants: Constants) -> Anatomy:
     refusals = []
-    for stack in possible_stacks(parts, width):
-        try:
-            return _read_stack(stack, parts, width, constants)
-        except InputError as refusal:
-            refusals.append(refusal)
+    for stacks in (numbered_stacks(parts), lone_blocks(parts, width)):
+        readings: list[Anatomy] = []
+        for stack in stacks:
+            try:
+                readings.append(_read_stack(stack, parts, width, constants))
+            except InputError as refusal:
+                refusals.append(refusal)
+            if readings and readings[0].wirings.options[0].down:
+                break
+        if readings:  # a list of attentions passes for whole blocks, though their norms may be in another list
+            return max(readings, key=lambda anatomy: anatomy.block_parameters)
     raise refusals[0]  # the error of the likeliest division is the most useful
 
 
 def _read_stack(stack: list[Block], parts: list[Part], width: int, constants: Constants) -> Anatomy:
     check_alike(stack)
     blocks, head_counts = zip(*(join_heads(block, width) for block in stack), strict=True)
-    wirings = rank_wirings(blocks[0], width)
-    for part in blocks[0].values():
-        if not part.is_matrix and len(part.weight) != width:
-            raise unsupported(f"{part} is neither a bias nor a norm over the model's width of {width}.")
-
     inside = {part for block in stack for part in block.values()}
     outside = [part for part in parts if part not in inside]
     unused = unused_template(stack, outside)
     outside = [part for part in outside if part not in unused]
     matrices = [part for part in outside if part.is_matrix]
     vectors = [part for part in outside if not part.is_matrix]
+    table_sizes = {matrix.weight.numel() // width for matrix in matrices}
+    if len(stack) == 1 and all(part.is_matrix for part in stack[0].values()):  # a lone block's norms are outside it
+        loose = {part.name: part for part in vectors if not is_named_bias(part)}
+        loose = {name: part for name, part in loose.items() if len(part.weight) not in table_sizes - {width}}
+        blocks[0].update({name: loose[name] for name in find_qk_norms(loose, width)})
+        vectors = [part for part in vectors if part not in blocks[0].values()]
+    qk_norms = find_qk_norms(blocks[0], width)
+    block = {slot: part for slot, part in blocks[0].items() if slot not in qk_norms}
+    wirings = rank_wirings(block, width, [blocks[0][slot] for slot in qk_norms])
     biases = [part for part in vectors if len(part.weight) != width or is_named_bias(part)]
     norms = [part for part in vectors if part not in biases]
-    table_sizes = {matrix.weight.numel() // width for matrix in matrices}
     for part in biases:
         if len(part.weight) not in table_sizes:
             raise InputError(f"{part} belongs to no weight, so one is missing. Save the whole state dict again.")
@@ -85,9 +105,10 @@ def _read_stack(stack: list[Block], parts: list[Part], width: int, constants: Co
         width=width,
         blocks=list(blocks),
         outer_norms={part.name: part for part in norms},
+        qk_norms=qk_norms,
         listed_heads=head_counts[0],
         wirings=wirings,
-        norms=rank_norms(blocks[0], norms),
+        norms=rank_norms(block, norms, has_mlp=wirings.options[0].down is not None),
         tables=rank_tables(matrices, biases, sinusoids[0] if sinusoids else None, width),
         constants=constants,
         unused=unused,

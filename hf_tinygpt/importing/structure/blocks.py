@@ -16,8 +16,8 @@ LISTS_TRIED = 3
 _NUMBER = re.compile(r"\d{1,9}(?=[._]|$)")
 
 
-def possible_stacks(parts: list[Part], width: int) -> Iterator[list[Block]]:
-    """Ways to divide the parts into blocks, the commonest first."""
+def numbered_stacks(parts: list[Part]) -> Iterator[list[Block]]:
+    """Ways to divide the parts into blocks by the numbers in their names, the commonest first."""
     lists: dict[str, NumberedList] = collections.defaultdict(lambda: collections.defaultdict(dict))
     for part in parts:
         for number in _NUMBER.finditer(part.name):
@@ -28,9 +28,8 @@ def possible_stacks(parts: list[Part], width: int) -> Iterator[list[Block]]:
     }
     for prefix in sorted(lists, key=lambda prefix: -sizes[prefix])[:LISTS_TRIED]:
         items = dict(sorted(lists[prefix].items()))
-        divisions = (_whole_blocks(prefix, items), _alternating_halves(items), _parallel_lists(items, lists))
-        yield from filter(None, divisions)
-    yield from _lone_blocks(parts, width)
+        flat = (_alternating_halves(items), _parallel_lists(items, lists), _alternating_norms(items))
+        yield from filter(None, (_whole_blocks(prefix, items), *flat))
 
 
 def _count_matrices(item: Block) -> int:
@@ -38,7 +37,12 @@ def _count_matrices(item: Block) -> int:
 
 
 def _whole_blocks(prefix: str, items: NumberedList) -> list[Block]:
-    numbers = [number for number, item in items.items() if _count_matrices(item) >= 3]
+    most = max(map(_count_matrices, items.values()))
+    numbers = [number for number, item in items.items() if _count_matrices(item) >= min(most, 3)]
+    # An attention alone can have one or two matrices. So can half of a block, but then the items are not all alike.
+    shapes = {frozenset((slot, part.weight.shape) for slot, part in items[number].items()) for number in numbers}
+    if most == 0 or (most < 3 and len(shapes) > 1):
+        return []
     steps = [after - before for before, after in itertools.pairwise(numbers)]
     for number, step in zip(numbers, steps, strict=False):
         if step != min(steps):
@@ -56,6 +60,15 @@ def _alternating_halves(items: NumberedList) -> list[Block]:
     if len(norms) >= len(halves):
         columns += [norms[: len(halves) : 2], norms[1 : len(halves) : 2]]
     return [_merge(dict(zip("abcd", row, strict=False))) for row in zip(*columns, strict=True)]
+
+
+def _alternating_norms(items: NumberedList) -> list[Block]:
+    """Blocks with no MLP, from one flat list of norms and attentions."""
+    layers = [item for item in items.values() if _count_matrices(item)]
+    norms = [item for item in items.values() if not _count_matrices(item)]
+    if len(norms) < len(layers) or any(len(item) > _count_matrices(item) for item in layers):
+        return []
+    return [_merge({"a": layer, "b": norm}) for layer, norm in zip(layers, norms, strict=False)]
 
 
 def _parallel_lists(items: NumberedList, lists: dict[str, NumberedList]) -> list[Block]:
@@ -77,7 +90,7 @@ def _merge(items: dict[str, Block]) -> Block:
     return {prefix + slot: part for prefix, item in items.items() for slot, part in item.items()}
 
 
-def _lone_blocks(parts: list[Part], width: int) -> Iterator[list[Block]]:
+def lone_blocks(parts: list[Part], width: int) -> Iterator[list[Block]]:
     """A single block with no number: every matrix except the tables, whose sizes no layer can have."""
     matrices = [part for part in parts if part.is_matrix]
     upright = collections.Counter(len(part.weight) for part in matrices)

@@ -18,6 +18,7 @@ class Constants:
     mask_length: int | None = None
     rotary: bool = False
     rotary_length: int | None = None
+    rotary_size: int | None = None
     theta: float | None = None
 
 
@@ -32,6 +33,7 @@ def find_constants(contents: Contents, width: int) -> Constants:
         elif (frequencies := _rotary_frequencies(tensor)) is not None:
             found.rotary = True
             found.rotary_length = len(tensor) if tensor.ndim > 1 else found.rotary_length
+            found.rotary_size = found.rotary_size or 2 * len(frequencies.unique()) or None
             found.theta = found.theta or _theta(frequencies)
         elif not _is_bookkeeping(stored):
             continue

@@ -14,6 +14,7 @@ from ...runtime.errors import InputError
 MAX_LOOSE_TENSORS = 256  # held directly by one module; pairing them takes quadratic time
 _BIAS_WORDS = {"bias", "beta", "shift", "offset", "b"}
 _GAIN_WORDS = {"weight", "gamma", "scale", "gain", "alpha", "g", "w", "a"}
+QUERY_OR_KEY = {"q", "k", "qk", "query", "key", "queries", "keys", "qnorm", "knorm", "qknorm"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,8 @@ class Part:
 
 def unsupported(problem: str) -> InputError:
     return InputError(
-        f"{problem} The importer holds decoders whose blocks each have one causal self-attention, one MLP and "
-        "two norms."
+        f"{problem} The importer holds decoders whose blocks each have one causal self-attention and at most one "
+        "MLP, with at most one norm for each."
     )
 
 
@@ -45,8 +46,12 @@ def listed(things: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def words_in_order(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+
+
 def words(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)}
+    return set(words_in_order(name))
 
 
 def natural_order(name: str) -> list[str]:
@@ -102,7 +107,8 @@ def _pair(module: dict[str, Tensor], width: int) -> list[Part]:
     vectors = [name for name, tensor in module.items() if tensor.ndim == 1]
     weights = [name for name in module if name not in vectors]
     biases = [name for name in vectors if _leaf_words(name) & _BIAS_WORDS]
-    if len(module) == 2 and len(vectors) > 0 and len(biases) != 1:
+    are_two_gains = not weights and not biases and all(_leaf_words(name) & QUERY_OR_KEY for name in vectors)
+    if len(module) == 2 and len(vectors) > 0 and len(biases) != 1 and not are_two_gains:
         # A gain starts at one, and a bias at zero.
         biases = [min(vectors, key=lambda name: (bool(_leaf_words(name) & _GAIN_WORDS), float(module[name].mean())))]
     weights += [name for name in vectors if name not in biases]

@@ -37,10 +37,11 @@ def sinusoid_table(kind: str, context: int, width: int, theta: float) -> "Tensor
     return table[:, :width].float()
 
 
-def to_our_rotary_layout(rows: "Tensor", kind: str, head_size: int) -> "Tensor":
-    """Reorder the rows of a query or key projection inside each head. Their dot products do not change."""
-    if kind == "rotary-pairs":
-        return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
-    if kind == "rotary-reversed":
-        return rows.unflatten(0, (-1, 2, head_size // 2)).flip(1).flatten(0, 2)
-    return rows
+def to_our_rotary_layout(rows: "Tensor", kind: str, head_size: int, rotary_size: int) -> "Tensor":
+    """Reorder the rotated features of each head, in a projection or a QK norm. Dot products do not change."""
+    if kind not in ROTARY[1:]:
+        return rows
+    order, half = list(range(head_size)), rotary_size // 2
+    turned = order[:rotary_size]
+    order[:rotary_size] = turned[::2] + turned[1::2] if kind == "rotary-pairs" else turned[half:] + turned[:half]
+    return rows.unflatten(0, (-1, head_size))[:, order].flatten(0, 1)

@@ -5,14 +5,14 @@ A name that suggests another role costs 1. The saved order only breaks ties, sin
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..options import QKV_ORDERS
 from .blocks import Block, comes_before
-from .parts import Part, listed, parent, unsupported, words
+from .parts import QUERY_OR_KEY, Part, listed, parent, unsupported, words
 
 MAX_OPTIONS = 400  # six square matrices have 360 wirings
 MAX_MATRICES = 7
@@ -58,12 +58,13 @@ class Wiring:
     qkv_rows: tuple[int, ...]  # the outputs of each of those matrices
     out: str | None
     up: tuple[str, ...]  # with the gate, if there is one
-    down: str
+    down: str | None  # None if the block has no MLP
     transposed: bool  # stored as (inputs, outputs), like GPT-2's Conv1D
     query_size: int
     key_size: int
     mlp_size: int
     gated: bool
+    head_size: int | None = None  # if a QK norm shows it
 
     def size_of(self, letter: str) -> int:
         """The number of features in the queries ("q"), keys ("k") or values ("v")."""
@@ -81,11 +82,11 @@ class Wiring:
 
     @property
     def mlp_slots(self) -> list[str]:
-        return [*self.up, self.down]
+        return [*self.up, self.down] if self.down else []
 
     def __str__(self) -> str:
         attention, mlp = (", ".join(map(_short, slots)) for slots in (self.attention_slots, self.mlp_slots))
-        return f"attention {attention}; MLP {mlp}" + (" (transposed)" if self.transposed else "")
+        return f"attention {attention}; {f'MLP {mlp}' if mlp else 'no MLP'}" + (" (transposed)" if self.transposed else "")
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Norms:
     """Slots of the block, names of parts outside it, or PARAMETER_FREE."""
 
     attention: str
-    mlp: str
+    mlp: str | None
     embedding: str | None
     final: str | None
 
@@ -141,14 +142,37 @@ def _ranked(costs: dict[Any, float]) -> Switch:
     )
 
 
-def rank_wirings(block: Block, width: int) -> Switch:
+def find_qk_norms(block: Block, width: int) -> list[str]:
+    """The slots of the norms on queries and keys: those of another size than the stream's, or named for them."""
+    vectors = {slot: part for slot, part in block.items() if not part.is_matrix}
+    slots = [slot for slot, part in vectors.items() if len(part.weight) != width or words(slot) & QUERY_OR_KEY]
+    norms = [block[slot] for slot in slots]
+    if len(norms) > 2 or len({len(norm.weight) for norm in norms}) > 1:
+        if not all(words(slot) & QUERY_OR_KEY for slot in slots):
+            raise unsupported(f"These are neither biases nor norms over the model's width of {width}: {listed(norms)}.")
+        kind = "a QK norm with separate gains for each head" if len(norms) > 2 else "a full-width QK norm"
+        raise unsupported(f"This model has {kind}, where ours has one that each head shares: {listed(norms)}.")
+    if len(slots) == 1 and (suggests(slots[0], "q") != suggests(slots[0], "k") or suggests(slots[0], "mlp")):
+        raise unsupported(f"{norms[0]} is not a norm over the model's width of {width}, or on both queries and keys.")
+    return sorted(slots, key=lambda slot: suggests(slot, "k") - suggests(slot, "q"))
+
+
+def rank_wirings(block: Block, width: int, qk_norms: list[Part]) -> Switch:
     slots = [slot for slot, part in block.items() if part.is_matrix]
     wirings = (wiring for transposed in (False, True) for wiring in _wirings(block, slots, width, transposed))
     costs = {wiring: _wiring_cost(wiring, slots) for wiring in wirings} if len(slots) <= MAX_MATRICES else {}
     if not costs:
         matrices = listed(block[slot] for slot in slots)
         raise unsupported(f"These matrices do not make one attention and one MLP of width {width}: {matrices}.")
-    return _ranked(costs)
+    if len(block) - len(slots) > 1 and any(wiring.down for wiring in costs):  # the second norm is the MLP's
+        costs = {wiring: cost for wiring, cost in costs.items() if wiring.down}
+    if qk_norms:
+        size = len(qk_norms[0].weight)
+        costs = {replace(wiring, head_size=size): cost for wiring, cost in costs.items() if wiring.key_size % size == 0}
+        if not costs:
+            raise unsupported(f"{qk_norms[0]} is not a norm over the model's width of {width}, or over one head.")
+    has_mlp = min(costs, key=costs.__getitem__).down is not None  # not left to the search: the norms' roles need it
+    return _ranked({wiring: cost for wiring, cost in costs.items() if (wiring.down is not None) == has_mlp})
 
 
 def _wirings(block: Block, slots: list[str], width: int, transposed: bool) -> Iterator[Wiring]:
@@ -156,16 +180,16 @@ def _wirings(block: Block, slots: list[str], width: int, transposed: bool) -> It
     if any((bias := block[slot].bias) is not None and len(bias) != shapes[slot][0] for slot in slots):
         return
     writers = [slot for slot in slots if shapes[slot][0] == width]
-    for down, out in itertools.product(writers, [*writers, None]):
+    for down, out in itertools.product([*writers, None], repeat=2):
         readers = [slot for slot in slots if slot not in (down, out)]
-        if down == out or any(shapes[slot][1] != width for slot in readers):
+        if (down and down == out) or any(shapes[slot][1] != width for slot in readers):
             continue
-        mlp_size, query_size = shapes[down][1], shapes[out][1] if out else width
-        for up in [*itertools.combinations(readers, 1), *itertools.combinations(readers, 2)]:
+        mlp_size, query_size = shapes[down][1] if down else 0, shapes[out][1] if out else width
+        for up in [*itertools.combinations(readers, 1), *itertools.combinations(readers, 2)] if down else [()]:
             qkv = tuple(slot for slot in readers if slot not in up)
             up_rows, rows = [shapes[slot][0] for slot in up], tuple(shapes[slot][0] for slot in qkv)
             key_size, odd = divmod(sum(rows) - query_size, 2)
-            if up_rows not in ([mlp_size], [2 * mlp_size], [mlp_size] * 2) or odd or key_size <= 0:
+            if up_rows not in ([], [mlp_size], [2 * mlp_size], [mlp_size] * 2) or odd or key_size <= 0:
                 continue
             gated = sum(up_rows) > mlp_size
             wiring = Wiring(qkv, rows, out, up, down, transposed, query_size, key_size, mlp_size, gated)
@@ -179,7 +203,7 @@ def _wiring_cost(wiring: Wiring, slots: list[str]) -> float:
     cost += sum(suggests(slot, "mlp") and not suggests(slot, "attention") for slot in attention)
     cost += sum(suggests(slot, "attention") or suggests(_leaf(slot), "q", "k") for slot in mlp)
     cost += sum(suggests(_leaf(slot), "out") for slot in wiring.qkv)
-    cost += suggests(_leaf(wiring.out or ""), "q", "k", "v", "fused") + suggests(_leaf(wiring.down), "up")
+    cost += suggests(_leaf(wiring.out or ""), "q", "k", "v", "fused") + suggests(_leaf(wiring.down or ""), "up")
     # Attention and the MLP are usually modules of their own.
     modules = [{parent(_short(slot)) for slot in group} - {""} for group in (attention, mlp)]
     return cost + len(modules[0] & modules[1])
@@ -191,18 +215,22 @@ def named_order(wiring: Wiring) -> str | None:
     return "".join(letters) if sorted(letters) == ["k", "q", "v"] else None
 
 
-def rank_norms(block: Block, outside: list[Part]) -> Switch:
+def rank_norms(block: Block, outside: list[Part], has_mlp: bool) -> Switch:
     inner = [slot for slot, part in block.items() if not part.is_matrix]
     outer = {part.name: part for part in outside}
-    if len(inner) > 2:
-        raise unsupported(f"A block has {len(inner)} norms: {listed(block[slot] for slot in inner)}.")
+    count = 1 + has_mlp
+    if len(inner) > count:
+        cause = "sandwich norms, on both sides of a sub-layer, or a full-width QK norm" if has_mlp else "a missing MLP"
+        norms = listed(block[slot] for slot in inner)
+        raise unsupported(f"A block has {len(inner)} norms, which suggests {cause}: {norms}.")
     # One norm may serve twice; a lone block's norms are among the outer ones.
-    pairs = list(itertools.permutations(inner * (3 - len(inner)), 2)) or [(PARAMETER_FREE, PARAMETER_FREE)]
-    if not inner and len(outer) <= 4:
-        pairs += itertools.permutations(outer, 2)
+    groups = list(itertools.permutations((inner * count)[:count] or [PARAMETER_FREE] * count))
+    if not inner and len(outer) <= count + 2:
+        groups += itertools.permutations(outer, count)
 
     costs = {}
-    for attention, mlp in pairs:
+    for attention, *others in groups:
+        mlp = others[0] if others else None
         rest = [name for name in outer if name not in (attention, mlp)]
         fillers = [None, PARAMETER_FREE] if attention == PARAMETER_FREE else [None]
         for embedding, final in itertools.product([*rest, *fillers], repeat=2):
@@ -213,12 +241,12 @@ def rank_norms(block: Block, outside: list[Part]) -> Switch:
                 _disorder([embedding, attention, mlp, final], inner or list(outer))
                 + (
                     suggests(attention, "second norm")
-                    + (suggests(mlp, "first norm") and not suggests(mlp, "second norm"))
+                    + (mlp is not None and suggests(mlp, "first norm") and not suggests(mlp, "second norm"))
                 )
                 + (embedding in rest and embedding not in early)
                 + (final in early)
                 + 0.1 * (embedding == PARAMETER_FREE or final is None)
-                + (attention == PARAMETER_FREE and len(outer) >= 2)
+                + (attention == PARAMETER_FREE and len(outer) >= count)
             )
     if not costs:
         raise unsupported(f"There are more norms outside the blocks than a first and a final one: {listed(outside)}.")

@@ -26,7 +26,7 @@ METHODS = ("__call__", "forward", "decode", "compute_logits", "prepare_inputs_fo
 METADATA = {"__get__", "__len__", "size", "dim"}  # `__get__` reads an attribute, such as `shape`
 VIEWS = {"view", "reshape", "flatten", "unflatten", "transpose", "squeeze", "unsqueeze", "expand", "narrow"}
 VIEWS |= {"split_with_sizes", "unbind", "__getitem__", "contiguous", "to", "dropout"}  # or copies, for some inputs
-TAKE_OUT = {"add", "mul", "addcmul", "square"}  # these can write straight into their result
+TAKE_OUT = {"add", "mul", "addcmul", "square", "cat"}  # these can write straight into their result
 OTHERS = {"embedding", "linear", "layer_norm", "rms_norm", "roll", "arange", "gt", "where", "scatter_"}
 OTHERS |= {"sub", "div", "pow", "clip", "clamp", "erf", "tanh", "sigmoid", "relu", "leaky_relu", "gelu", "silu", "mish"}
 
