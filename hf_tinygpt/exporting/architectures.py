@@ -11,6 +11,7 @@ from ..runtime.errors import InputError
 from .fields import spelled_out
 
 BIASES = ("attention_bias", "attention_out_bias", "mlp_bias", "norm_bias")
+MLP_SWITCHES = ("gated_mlp", "hidden_act", "mlp_bias")
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
 # The fields that are copied into a stock config, with the other names that stock classes have for them.
 _COPIED = {
@@ -37,6 +38,7 @@ class Architecture:
     fills_width: bool = False  # heads x head size must equal the width
     groups_heads: bool = True  # it can have fewer key/value heads than query heads
     has_head_bias: bool = False
+    rotates_part: bool = False  # it has a `partial_rotary_factor`
     pairs_neighbours: bool = False  # its rotary embedding pairs feature i with i + 1, and ours with i + D/2
     mirrors_stream: bool = False  # its layer norms emulate RMS norms, at twice the width
 
@@ -45,12 +47,17 @@ class Architecture:
         at_fault = [name for name, values in self.allows.items() if getattr(config, name) not in values]
         if config.final_norm and config.norm_placement == "pre" and config.final_norm_eps != config.rms_norm_eps:
             at_fault.append("final_norm_eps")
-        is_narrow = config.num_attention_heads * config.head_dim < config.hidden_size
-        if self.fills_width and is_narrow and config.position_embedding_type == "rotary":
-            at_fault.append("head_dim")  # padding a head would change its frequencies
+        if config.position_embedding_type == "rotary" and config.rotary_dim < config.head_dim and not self.rotates_part:
+            at_fault.append("partial_rotary_factor")
+        if self.fills_width and config.qk_norm and config.num_attention_heads * config.head_dim < config.hidden_size:
+            at_fault.append("head_dim")  # padding a head would change its norm
         if ACT2FN[config.hidden_act].state_dict() and "hidden_act" not in at_fault:
             at_fault.append("hidden_act")  # it has weights of its own
-        return at_fault
+        if config.intermediate_size:
+            return at_fault
+        # Any MLP of zeros will do, but after it a post-norm block would norm the stream a second time.
+        adds_norm = config.norm_placement == "post"
+        return [name for name in at_fault if name not in MLP_SWITCHES] + ["intermediate_size"] * adds_norm
 
     def only(self, **allows: tuple[Any, ...]) -> "Architecture":
         return replace(self, allows=self.allows | allows)
@@ -62,7 +69,8 @@ def _mirrored(architecture: Architecture) -> Architecture:
 
 def _graph(positions: str, norm: str, gated: bool = False, placement: str = "pre") -> dict[str, tuple[Any, ...]]:
     return {
-        "position_embedding_type": ("rotary",) if positions == "rotary" else ("learned", "sinusoidal"),
+        "position_embedding_type": ("rotary",) if positions == "rotary" else ("learned", "sinusoidal", "none"),
+        "qk_norm": (False,),
         "norm_type": (norm,),
         "gated_mlp": (gated,),
         "norm_placement": (placement,),
@@ -80,11 +88,25 @@ _LLAMA_NAMES = {"embed_tokens": "model.embed_tokens", "norm": "model.norm", "lm_
     "model.layers",
     attention_norm="input_layernorm",
     qkv_proj="self_attn.q_proj self_attn.k_proj self_attn.v_proj",
+    q_norm="self_attn.q_norm",
+    k_norm="self_attn.k_norm",
     o_proj="self_attn.o_proj",
     mlp_norm="post_attention_layernorm",
     gate_proj="mlp.gate_proj",
     up_proj="mlp.up_proj",
     down_proj="mlp.down_proj",
+)
+_APERTUS_NAMES = _LLAMA_NAMES | _in_layer(
+    "model.layers", attention_norm="attention_layernorm", mlp_norm="feedforward_layernorm"
+)
+_PERSIMMON_NAMES = (_LLAMA_NAMES | {"norm": "model.final_layernorm"}) | _in_layer(
+    "model.layers",
+    qkv_proj="self_attn.query_key_value",
+    q_norm="self_attn.q_layernorm",
+    k_norm="self_attn.k_layernorm",
+    o_proj="self_attn.dense",
+    up_proj="mlp.dense_h_to_4h",
+    down_proj="mlp.dense_4h_to_h",
 )
 _GPT2_NAMES = {
     "embed_tokens": "transformer.wte",
@@ -129,12 +151,19 @@ _OPT_NAMES = {
 )
 
 GPT2 = Architecture("gpt2", _graph("table", "layer"), _GPT2_NAMES, BIASES, fills_width=True, groups_heads=False)
-_NEMOTRON = Architecture("nemotron", _graph("rotary", "layer"), _LLAMA_NAMES, ("norm_bias",))
+_NEMOTRON = Architecture("nemotron", _graph("rotary", "layer"), _LLAMA_NAMES, ("norm_bias",), rotates_part=True).only(
+    position_embedding_type=("rotary", "none")  # for none, only added features of zeros are rotated
+)
 _LLAMA = Architecture("llama", _graph("rotary", "rms", gated=True), _LLAMA_NAMES)
 _ARCEE = Architecture("arcee", _graph("rotary", "rms"), _LLAMA_NAMES)
 _STABLELM = replace(_NEMOTRON, name="stablelm", fills_width=True).only(
     gated_mlp=(True,), attention_out_bias=(False,), mlp_bias=(False,)
 )
+_QWEN3 = replace(_LLAMA, name="qwen3").only(qk_norm=(True,), mlp_bias=(False,))
+_APERTUS = replace(_QWEN3, name="apertus", names=_APERTUS_NAMES).only(gated_mlp=(False,))
+_PERSIMMON = replace(
+    GPT2, name="persimmon", allows=_graph("rotary", "layer"), names=_PERSIMMON_NAMES, rotates_part=True
+).only(qk_norm=(True,))
 _POST_NORM = replace(GPT2, allows=_graph("table", "layer", placement="post"))
 _BERT = replace(_POST_NORM, name="bert-generation", names=_BERT_NAMES, has_head_bias=True).only(embedding_norm=(True,))
 _OPT = replace(_POST_NORM, name="opt", names=_OPT_NAMES).only(rms_norm_eps=(1e-5,))
@@ -149,6 +178,8 @@ _GGUF_LLAMA = replace(_LLAMA, pairs_neighbours=True).only(hidden_act=("silu", "s
 _GGUF_ARCEE = replace(_GGUF_LLAMA, name="arcee").only(
     gated_mlp=(False,), hidden_act=("relu2",), **dict.fromkeys(BIASES, (False,))
 )
+_GGUF_STABLELM = _STABLELM.only(hidden_act=("silu", "swish"))
+_GGUF_QWEN3 = _QWEN3.only(hidden_act=("silu", "swish"), **dict.fromkeys(BIASES, (False,)))
 
 # In order of preference.
 STOCK = (
@@ -160,9 +191,15 @@ STOCK = (
     _ERNIE,
     _BERT,
     _OPT,
-    *map(_mirrored, (GPT2, _NEMOTRON, _BERT, _OPT)),
+    _QWEN3,
+    _APERTUS,
+    _PERSIMMON,
+    *map(_mirrored, (GPT2, _NEMOTRON, _STABLELM, _BERT, _OPT)),
 )
-LLAMA_CPP = (_GGUF_GPT2, _GGUF_NEMOTRON, _GGUF_LLAMA, _GGUF_ARCEE, _mirrored(_GGUF_GPT2))
+LLAMA_CPP = (
+    *(_GGUF_GPT2, _GGUF_NEMOTRON, _GGUF_LLAMA, _GGUF_ARCEE, _GGUF_STABLELM, _GGUF_QWEN3),
+    *map(_mirrored, (_GGUF_GPT2, _GGUF_NEMOTRON, _GGUF_STABLELM)),
+)
 
 
 def stock_fields(stock: PreTrainedConfig) -> dict[str, str]:

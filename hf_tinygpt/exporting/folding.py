@@ -15,10 +15,12 @@ from torch.nn.functional import pad
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.modeling_tinygpt import TinyGPTForCausalLM
 from .architectures import Architecture
+from .fields import share_of
 from .weights import EMBEDDING, HEAD, Weights, module_of, skeleton, split_qkv
 
 # GELU(s x) / s is within 0.17 / s of ReLU(x). A power of two rounds no weight.
 RELU_SHARPNESS = 2.0**20
+EMPTY_MLP_SIZE = 32  # one block of Q8_0
 _NORMS = ("embedding_norm", "attention_norm", "mlp_norm", "norm")
 _TABLES = ("embed_tokens", "embed_positions")
 _WRITERS = ("o_proj", "down_proj")  # of the residual stream
@@ -32,6 +34,10 @@ class Decoder:
 
     def fit(self, architecture: Architecture) -> None:
         config = self.config
+        if not config.intermediate_size:
+            self._add_empty_mlps(architecture)
+        if config.position_embedding_type == "none":
+            self._add_idle_positions(architecture)
         self._fold_embedding_scale()
         if config.norm_placement == "post" and config.final_norm:
             self._final_norm_as_layer()
@@ -99,6 +105,25 @@ class Decoder:
         """The name of the norm just before the head."""
         return "model.norm" if self.config.final_norm else f"model.layers.{self.config.num_hidden_layers - 1}.mlp_norm"
 
+    def _add_empty_mlps(self, architecture: Architecture) -> None:
+        config, allows = self.config, architecture.allows
+        config.intermediate_size, config.gated_mlp, config.mlp_bias = EMPTY_MLP_SIZE, allows["gated_mlp"][0], False
+        config.hidden_act = allows.get("hidden_act", ["relu"])[0]
+        for key, tensor in skeleton(TinyGPTForCausalLM, config).state_dict().items():
+            if ".mlp" in key:
+                self.weights[key] = torch.full(tensor.shape, float(key.endswith("norm.weight")))
+
+    def _add_idle_positions(self, architecture: Architecture) -> None:
+        """Add a table of zeros, or else start each head with a pair of zeros and rotate only those."""
+        config = self.config
+        if "learned" in architecture.allows["position_embedding_type"]:
+            self.weights["model.embed_positions.weight"] = torch.zeros(config.max_position_embeddings, config.hidden_size)
+            config.position_embedding_type = "learned"
+            return
+        self._pad_heads(config.head_dim + 2 + config.head_dim % 2, in_front=True)
+        config.position_embedding_type, config.partial_rotary_factor = "rotary", share_of(2, config.head_dim)
+        config.rope_parameters = {"rope_type": "default", "rope_theta": 10000.0}
+
     def _fold_embedding_scale(self) -> None:
         scale, self.config.embedding_scale = self.config.embedding_scale, 1.0
         if scale == 1:
@@ -110,7 +135,9 @@ class Decoder:
     def _fold_attention_scale(self) -> None:
         usual = self.config.head_dim**-0.5
         ratio, self.config.attention_scale = self.config.attention_scale / usual, usual
-        if ratio != 1:
+        if ratio != 1 and self.config.qk_norm:
+            self._change(("q_norm",), lambda vector: vector * ratio)
+        elif ratio != 1:
             self._change_heads("q", lambda heads: heads * ratio)
 
     def _final_norm_as_layer(self) -> None:
@@ -145,16 +172,19 @@ class Decoder:
         heads, width = config.num_attention_heads, config.hidden_size
         least = max(width, heads * config.head_dim) if architecture.fills_width else width
         step = heads if config.norm_placement == "pre" else math.lcm(heads, width)
+        if architecture.fills_width and config.position_embedding_type == "rotary":
+            step *= 2  # a rotary head has an even size
         return math.ceil(least / step) * step
 
-    def _pad_heads(self, size: int) -> None:
-        old = self.config.head_dim
+    def _pad_heads(self, size: int, in_front: bool = False) -> None:
+        config, old = self.config, self.config.head_dim
         if size > old:
-            self._change_heads("qkv", lambda heads: pad(heads.movedim(1, -1), (0, size - old)).movedim(-1, 1))
-            self._change(
-                ("o_proj",), lambda matrix: pad(matrix.unflatten(1, (-1, old)), (0, size - old)).flatten(1), False
-            )
-            self.config.head_dim = size
+            zeros = (size - old, 0) if in_front else (0, size - old)
+            self._change_heads("qkv", lambda heads: pad(heads.movedim(1, -1), zeros).movedim(-1, 1))
+            self._change(("o_proj",), lambda matrix: pad(matrix.unflatten(1, (-1, old)), zeros).flatten(1), False)
+            if config.position_embedding_type == "rotary":
+                config.partial_rotary_factor = share_of(config.rotary_dim, size)
+            config.head_dim = size
 
     def _widen(self, width: int) -> None:
         """Add features to the residual stream that nothing reads, and that leave every norm's result as it was."""
@@ -171,6 +201,8 @@ class Decoder:
         self._change(_NORMS, lambda gain: gain * (old / width) ** 0.5, biases=False)
         self._change(_NORMS, lambda vector: _with_zeros(vector, width))
         config.rms_norm_eps = config.final_norm_eps = config.rms_norm_eps * old / width
+        if config.qk_norm:  # it shares that smaller eps
+            self._change_heads("qk", lambda heads: heads * (old / width) ** 0.5)
 
     def _mirror(self) -> None:
         """Append the residual stream's negative to it. Its mean is then zero, so layer norms act as RMS norms."""

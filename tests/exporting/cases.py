@@ -22,14 +22,15 @@ AWKWARD = [
 
 def _made_possible(switches):
     if switches["position_embedding_type"] == "rotary":
-        switches = switches | {"head_dim": switches["head_dim"] // 2 * 2}
+        size = switches["head_dim"] // 2 * 2
+        switches = switches | {"head_dim": size, "partial_rotary_factor": 2 / size if switches["partial_rotary_factor"] < 1 else 1.0}
     return switches | {"norm_bias": switches["norm_bias"] and switches["norm_type"] == "layer"}
 
 
 _FLAGS = ["attention_bias", "attention_out_bias", "mlp_bias", "norm_bias", "lm_head_bias", "tie_word_embeddings"]
 _FOLDED = {name: st.booleans() for name in _FLAGS} | {
-    "norm_type": st.sampled_from(["layer", "rms"]),
-    "position_embedding_type": st.sampled_from(["learned", "sinusoidal", "rotary"]),
+    "norm_type": st.sampled_from(["layer", "rms", "none"]),
+    "position_embedding_type": st.sampled_from(["learned", "sinusoidal", "rotary", "none"]),
     "num_key_value_heads": st.sampled_from([1, 2, 4]),
     "hidden_size": st.sampled_from([24, 22]),
     "head_dim": st.sampled_from([6, 4, 10, 5]),
@@ -37,10 +38,13 @@ _FOLDED = {name: st.booleans() for name in _FLAGS} | {
     "attention_scale": st.sampled_from([None, 0.2]),
     "rms_norm_eps": st.sampled_from([1e-5, 1e-2]),
     "rope_theta": st.sampled_from([10000.0, 500.0]),
+    "partial_rotary_factor": st.sampled_from([1.0, 0.5]),
+    "intermediate_size": st.sampled_from([None, 40, 0]),
 }
 _GRAPH = {
     "hidden_act": st.sampled_from(["relu2", "relu", "gelu", "gelu_new", "silu", "prelu"]),
     "gated_mlp": st.booleans(),
+    "qk_norm": st.booleans(),
     "norm_placement": st.sampled_from(["pre", "post"]),
     "embedding_norm": st.booleans(),
     "final_norm": st.booleans(),
@@ -52,6 +56,8 @@ any_switches = st.fixed_dictionaries(_FOLDED, optional=_GRAPH).map(_made_possibl
 def switches_for(architecture):
     """Any value of each switch that it claims to hold, since few of `any_switches` would reach it."""
     allowed = {name: st.sampled_from(values) for name, values in architecture.allows.items()}
+    if not architecture.rotates_part:
+        allowed["partial_rotary_factor"] = st.just(1.0)
     drawn = st.fixed_dictionaries(_FOLDED | {"hidden_act": st.sampled_from(["relu", "silu"])} | allowed)
     return drawn.map(_made_possible).filter(lambda each: not architecture.obstacles(config_of(each)))
 

@@ -21,6 +21,7 @@ from ...runtime.terminal import shell_command
 from ..architectures import LLAMA_CPP, Architecture, choose, other_formats
 from ..check import Check, Probe
 from ..destination import SIGNATURE
+from ..fields import share_of
 from ..folding import Decoder
 from ..result import ExportResult, bytes_at
 from ..source import Source
@@ -53,7 +54,7 @@ BIAS_TENSORS = {
 def write(source: Source, path: Path) -> ExportResult:
     config, out, precision = source.config, Path(source.options.out), source.options.precision
     architecture, is_exact = choose(LLAMA_CPP, config, "llama.cpp"), precision == "f32"
-    if config.hidden_act == "relu" and not is_exact:
+    if _has_relu(config) and not is_exact:
         raise InputError(
             f"llama.cpp holds hidden_act='relu' only through weights too large for --precision {precision}. "
             f"Use --precision f32, or {other_formats(config)}."
@@ -68,25 +69,29 @@ def write(source: Source, path: Path) -> ExportResult:
         _save(source, architecture, vocabulary, path)
     check = Check.of(probe.logits[..., :kept], probe.run(_read_model(path))[..., :kept], is_exact)
 
-    beyond = "writes ever worse text" if config.position_embedding_type == "rotary" else "aborts"
+    beyond = "writes ever worse text" if "rotary" in architecture.allows["position_embedding_type"] else "aborts"
     notes = source.notes(
         f"llama.cpp does not stop at the window. Keep the prompt and -n within {source.window:,} tokens: past that, "
         f"it {beyond}."
     )
-    if config.hidden_act == "relu":
+    if _has_relu(config):
         notes.append("Its ReLU needs float32 throughout. Run it on the CPU, and do not quantise the file.")
     notes, command = notes + vocabulary.notes, _command(source, vocabulary.unwanted)
-    serving = shell_command(["llama-server", "-m", str(out), *["-dev", "none"] * (config.hidden_act == "relu")])
+    serving = shell_command(["llama-server", "-m", str(out), *["-dev", "none"] * _has_relu(config)])
     return ExportResult(out, "gguf", title, bytes_at(path), "read back from the file", check, notes, command, serving)
+
+
+def _has_relu(config: TinyGPTConfig) -> bool:
+    return config.hidden_act == "relu" and config.intermediate_size > 0
 
 
 def _save(source: Source, architecture: Architecture, vocabulary: Vocabulary, path: Path) -> None:
     decoder = Decoder(source.config, source.weights())
     decoder.fit(architecture)
     decoder.resize_vocabulary(vocabulary.kept, len(vocabulary.tokens) - vocabulary.kept)
-    if source.config.hidden_act == "relu":
+    if _has_relu(source.config):
         decoder.relu_through_gelu()
-    if architecture.name == "nemotron":  # its graph has no tied head
+    if architecture.name in ("nemotron", "stablelm"):  # their graphs have no tied head
         decoder.untie()
 
     gguf_name = _name_translator(architecture.name, decoder.config)
@@ -124,7 +129,7 @@ def _describe(writer: gguf.GGUFWriter, source: Source, config: TinyGPTConfig) ->
     writer.add_value_length(config.head_dim)
     (writer.add_layer_norm_rms_eps if config.norm_type == "rms" else writer.add_layer_norm_eps)(config.rms_norm_eps)
     if config.position_embedding_type == "rotary":
-        writer.add_rope_dimension_count(config.head_dim)
+        writer.add_rope_dimension_count(config.rotary_dim)
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
     # All four, since llama.cpp's own defaults cut off the unlikely tokens.
@@ -148,7 +153,7 @@ def _command(source: Source, unwanted_tokens: list[int]) -> str:
         words += ["-l", f"{token}-inf"]
     if source.options.precision == "f32":  # by default, attention is rounded to 16 bits
         words += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    return shell_command(words + ["-dev", "none"] * (source.config.hidden_act == "relu"))
+    return shell_command(words + ["-dev", "none"] * _has_relu(source.config))
 
 
 def _name_translator(architecture: str, config: TinyGPTConfig) -> Callable[[str], str]:
@@ -174,6 +179,7 @@ def _read_config(file: gguf.GGUFReader, architecture: Architecture) -> TinyGPTCo
         tie_word_embeddings="output.weight" not in shapes,
         rms_norm_eps=value(Keys.Attention.LAYERNORM_RMS_EPS, value(Keys.Attention.LAYERNORM_EPS)),
         rope_parameters={"rope_type": "default", "rope_theta": value(Keys.Rope.FREQ_BASE, 10000.0)},
+        partial_rotary_factor=share_of(value(Keys.Rope.DIMENSION_COUNT, fields["head_dim"]), fields["head_dim"]),
         embedding_scale=1.0,
     )
 

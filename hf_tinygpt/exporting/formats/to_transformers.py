@@ -60,6 +60,8 @@ def _stock_weights(decoder: Decoder, architecture: Architecture) -> Weights:
             weights[key] = tensor.T.contiguous()
         elif name == "nemotron" and key.endswith("norm.weight"):
             weights[key] = tensor - 1
+        elif name == "persimmon" and module_of(key) == "qkv_proj":  # head by head
+            weights[key] = tensor.unflatten(0, (3, -1, decoder.config.head_dim)).transpose(0, 1).flatten(0, 2)
         elif name == "opt" and module_of(key) == "embed_positions":
             weights[key] = pad(tensor, (0, 0, OPT_POSITION_OFFSET, 0))
     stock = dict(renamed(weights, decoder.config, architecture.names))
@@ -70,7 +72,7 @@ def _stock_weights(decoder: Decoder, architecture: Architecture) -> Weights:
 
 def _notes(source: Source, fitted: TinyGPTConfig) -> list[str]:
     ours = source.config
-    beyond = "writes ever worse text" if ours.position_embedding_type == "rotary" else "raises an error"
+    beyond = "writes ever worse text" if fitted.position_embedding_type == "rotary" else "raises an error"
     notes = source.notes(
         f"The window does not slide. Keep the prompt and the new tokens within {source.window:,} tokens: past that, "
         f"this class {beyond}."
@@ -81,6 +83,10 @@ def _notes(source: Source, fitted: TinyGPTConfig) -> list[str]:
         notes.append(f"For this class to hold it, its width is {fitted.hidden_size}, up from {ours.hidden_size}.")
     if fitted.num_hidden_layers != ours.num_hidden_layers:
         notes.append("This class has no final norm, so one more layer, otherwise empty, does that work.")
+    if not ours.intermediate_size:
+        notes.append("This class has an MLP in each layer. Those are all zeros, and add nothing.")
+    if ours.position_embedding_type == "none":
+        notes.append("This class has positions. They act only through weights of zero, which training would change.")
     if not source.settings.do_sample and source.settings.top_k is None:
         notes.append(f"With do_sample=True, pass top_k=0 to draw from every token and not {STOCK_TOP_K}.")
     return notes
@@ -111,11 +117,11 @@ def _add_older_names(folder: Path, config: PreTrainedConfig) -> None:
 
 def _stock_config(model_type: str, ours: TinyGPTConfig) -> PreTrainedConfig:
     names = stock_fields(AutoConfig.for_model(model_type))
-    whole_heads = {"partial_rotary_factor": 1.0, "rope_parameters": dict(ours.rope_parameters or {})}
+    rotation = {"partial_rotary_factor": float(ours.partial_rotary_factor), "rope_parameters": dict(ours.rope_parameters or {})}
     extras: dict[str, dict[str, Any]] = {
         "ernie4_5_moe": {"head_dim": ours.head_dim, "moe_layer_start_index": ours.num_hidden_layers},
-        "nemotron": whole_heads,
-        "stablelm": whole_heads,
+        "apertus": {"head_dim": ours.head_dim},
+        **dict.fromkeys(("nemotron", "stablelm", "persimmon"), rotation),
         "bert-generation": {"is_decoder": True},
         "opt": {"do_layer_norm_before": False},
     }

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from ...exporting.fields import share_of
 from ...model.configuration_tinygpt import TinyGPTConfig
@@ -32,7 +33,7 @@ def assemble(
         weights |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
 
     vocabulary = len(choice.tables.embedding.weight if tokens is None else tokens)
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():  # even with no values, initialising takes a third of a trial
         model = TinyGPTForCausalLM(_config(anatomy, choice, weights, vocabulary, context, fields))
     for name, empty in model.state_dict(keep_vars=True).items():
         path, _, leaf = name.rpartition(".")

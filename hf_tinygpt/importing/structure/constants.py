@@ -71,6 +71,8 @@ def _rotary_frequencies(tensor: Tensor) -> Tensor | None:
         return tensor[1].angle() if tensor.ndim == 2 and tensor.numel() else None
     if not tensor.is_floating_point() or tensor.ndim == 0 or tensor.numel() == 0:
         return None
+    if tensor.ndim == 1 and len(tensor) > 2 and _turns_one_radian(tensor):  # a cache for a single pair of features
+        return torch.ones(1)
     if tensor.ndim == 1:
         falls_evenly = torch.allclose(tensor, tensor[1] ** torch.arange(len(tensor)), rtol=0.2, atol=1e-6)
         return tensor if tensor[0] == 1 and 0 < tensor[-1] < 0.2 and falls_evenly else None
@@ -83,6 +85,11 @@ def _rotary_frequencies(tensor: Tensor) -> Tensor | None:
     if _near(rows[:, 0], steps.sin()).all():
         return rows[1].asin()
     return torch.empty(0) if _near(rows[:, 0], steps.cos()).all() else None
+
+
+def _turns_one_radian(column: Tensor) -> bool:
+    steps = torch.arange(len(column), dtype=torch.float32)
+    return any(_near(column, wave).all() for wave in (steps.sin(), steps.cos()))
 
 
 def _theta(frequencies: Tensor) -> float | None:
