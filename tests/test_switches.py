@@ -55,6 +55,8 @@ SWITCHES = {
 }
 # Those that clash with one of `SWITCHES`, or would hide its effect.
 OTHER_SWITCHES = {"position_embedding_type": "learned", "norm_bias": True, "final_norm": False}
+# Further values that take a part out of the model.
+WITHOUT = {"norm_type": "none", "position_embedding_type": "none", "intermediate_size": 0}
 LISTED = SIZES | SWITCHES | OTHER_SWITCHES
 FIELDS = sorted(
     {field.name for field in dataclasses.fields(TinyGPTConfig)}
@@ -64,11 +66,10 @@ FIELDS = sorted(
 TOKENIZER = bare_characters("".join(map(chr, range(48, 48 + TINY["vocab_size"]))))
 
 GROUPS = [pytest.param(SWITCHES, id="switches"), pytest.param(OTHER_SWITCHES, id="other switches")]
-each_group = pytest.mark.parametrize("switches", GROUPS)
+BARE = pytest.param(WITHOUT, id="without")
+each_group = pytest.mark.parametrize("switches", [*GROUPS, BARE])
 # Compiling and tracing are slow, and test_compiling.py and test_onnx.py already do both for the `femto` preset.
-each_untested_group = pytest.mark.parametrize(
-    "switches", GROUPS[:1] if OTHER_SWITCHES.items() <= PRESETS["femto"].items() else GROUPS
-)
+UNTESTED = GROUPS[:1] if OTHER_SWITCHES.items() <= PRESETS["femto"].items() else GROUPS
 
 
 def model_with(values):
@@ -123,7 +124,7 @@ def test_fast_generation(switches):
 
 @pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="needs a C++ compiler")
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling for a CPU needs torch 2.13")
-@each_untested_group
+@pytest.mark.parametrize("switches", UNTESTED)
 def test_compiling(switches, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(huggingface_hub.utils._cache_assets, "HF_ASSETS_CACHE", str(tmp_path))
 
@@ -143,7 +144,7 @@ def test_import(switches):
     assert_held_or_refused_by_name(run, switches)
 
 
-@each_untested_group
+@pytest.mark.parametrize("switches", [*UNTESTED, BARE])
 def test_onnx(switches, tmp_path):
     pytest.importorskip("onnxscript")
 
@@ -163,6 +164,12 @@ def test_formats_with_fixed_architectures(name, format, tmp_path):
     except InputError as error:
         outcome = str(error)
     assert f" {name}=" in outcome if isinstance(outcome, str) else outcome < 1e-4, outcome
+
+
+@pytest.mark.parametrize("format", ["transformers", "gguf"])
+def test_formats_with_fixed_architectures_refuse_a_model_without_norms_by_name(format, tmp_path):
+    with pytest.raises(InputError, match=r"cannot hold norm_type='none'\. Use --format onnx"):
+        hf_tinygpt.export(tiny_model(norm_type="none"), tmp_path / "out", format=format, tokenizer=TOKENIZER)
 
 
 class CappedConfig(TinyGPTConfig):

@@ -117,7 +117,9 @@ class Decoder:
         """Add a table of zeros, or else start each head with a pair of zeros and rotate only those."""
         config = self.config
         if "learned" in architecture.allows["position_embedding_type"]:
-            self.weights["model.embed_positions.weight"] = torch.zeros(config.max_position_embeddings, config.hidden_size)
+            self.weights["model.embed_positions.weight"] = torch.zeros(
+                config.max_position_embeddings, config.hidden_size
+            )
             config.position_embedding_type = "learned"
             return
         self._pad_heads(config.head_dim + 2 + config.head_dim % 2, in_front=True)

@@ -111,9 +111,10 @@ class Importer:
         )
         if not self.anatomy.qk_norms:
             return causes
-        if self.switches["heads"].options == [1]:
-            return f"It has a full-width QK norm, which ours holds only if there is one head. {causes}"
-        return f"Its QK norm must come before any rotation, and be of the same kind as its other norms. {causes}"
+        return (
+            f"Its QK norm must be on each head, come before any rotation, and be an RMS norm "
+            f"unless its other norms are layer norms. {causes}"
+        )
 
     def _build(self, choice: Choice, context: Finding, reasons: dict[str, str]) -> ImportResult:
         """The finished model, with the status of an import that nothing was compared with."""
@@ -147,9 +148,17 @@ class Importer:
                 f"The source has no counterpart of {listed(added, 2)}. They are set to have no effect, and are frozen "
                 "until the model is loaded again."
             )
+        if choice.mixes_norms:
+            notes.append(
+                "The source has RMS norms on queries and keys, and layer norms elsewhere. Our model has one kind, and "
+                f"gives the same logits with heads of twice the size, {model.config.head_dim}."
+            )
         if self.anatomy.unused:
             notes.append(f"Left out as a spare copy of a block: {listed((p.name for p in self.anatomy.unused), 2)}.")
-        first, last = (block[choice.wiring.down or choice.wiring.out or choice.wiring.qkv[0]].weight for block in (self.anatomy.blocks[0], self.anatomy.blocks[-1]))
+        first, last = (
+            block[choice.wiring.down or choice.wiring.out or choice.wiring.qkv[0]].weight
+            for block in (self.anatomy.blocks[0], self.anatomy.blocks[-1])
+        )
         if len(self.anatomy.blocks) > 1 and first.data_ptr() == last.data_ptr():
             notes.append("The source's blocks share their weights. Here each has its own copy, which trains apart.")
         return notes

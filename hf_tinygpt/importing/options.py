@@ -28,6 +28,7 @@ ATTENTION_SCALES = {  # from the head size and the width
 }
 NORM_TYPES = ("layer", "rms", "layer-unbiased", "rms-plus-one", "none")
 QK_NORMS = ("none", "parameter-free", "learned", "learned-swapped")
+QK_NORM_TYPES = ("layer", "rms")
 ROTARY_SHARES = {"all": 1, "half": 1 / 2, "quarter": 1 / 4}
 
 _FILES, _SWITCHES = "Files", "Switches (detected unless given)"
@@ -83,6 +84,7 @@ class ImportOptions(Options):
         _SWITCHES, float, number(1e-30, 1), "The final norm's, if it differs.", metavar="X"
     )
     qk_norm: str | None = _one_of(QK_NORMS, "A norm on each head's queries and keys")
+    qk_norm_type: str | None = _one_of(QK_NORM_TYPES, "Its kind, where the other norms are layer norms")
     qk_norm_eps: float | None = option(
         _SWITCHES, float, number(1e-30, 1), "The QK norm's epsilon, if it differs.", metavar="X"
     )

@@ -23,7 +23,10 @@ AWKWARD = [
 def _made_possible(switches):
     if switches["position_embedding_type"] == "rotary":
         size = switches["head_dim"] // 2 * 2
-        switches = switches | {"head_dim": size, "partial_rotary_factor": 2 / size if switches["partial_rotary_factor"] < 1 else 1.0}
+        switches = switches | {
+            "head_dim": size,
+            "partial_rotary_factor": 2 / size if switches["partial_rotary_factor"] < 1 else 1.0,
+        }
     return switches | {"norm_bias": switches["norm_bias"] and switches["norm_type"] == "layer"}
 
 

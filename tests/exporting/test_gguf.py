@@ -128,6 +128,25 @@ def test_each_graph_of_llama_cpp_holds_all_that_it_claims(architecture, data):
     assert_close(theirs, model(torch.tensor([BPE.encode(prompt)])).logits[0, -1], atol=limit, rtol=0)
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("overrides", "architecture"),
+    [
+        (cases.LLAMA | {"qk_norm": True, "head_dim": 16}, "qwen3"),
+        (cases.LLAMA | {"partial_rotary_factor": 0.5}, "stablelm"),
+        ({"partial_rotary_factor": 0.25}, "nemotron"),
+        ({"position_embedding_type": "none"}, "nemotron"),
+        ({"intermediate_size": 0, "position_embedding_type": "none", "hidden_act": "relu"}, "gpt2"),
+    ],
+)
+def test_llama_cpp_holds_qk_norm_partly_rotary_positions_and_missing_parts(overrides, architecture, tmp_path):
+    model, prompt = model_for(BPE, **overrides), prose(60).strip()
+    file = to_gguf(model, tmp_path).out
+    assert gguf.GGUFReader(file).fields["general.architecture"].contents() == architecture
+    ours = model(torch.tensor([BPE.encode(prompt)])).logits[0, -1]
+    assert_close(their_last_logits(file, prompt), ours, atol=1e-4, rtol=0)
+
+
 @settings(max_examples=20)
 @given(cases.any_switches)
 def test_any_switches_are_written_exactly_or_refused_with_a_format_that_holds_them(switches):

@@ -75,6 +75,25 @@ def test_llama_style_models_keep_their_width_and_tie(overrides, model_type):
     assert stock.lm_head.weight is stock.get_input_embeddings().weight
 
 
+@pytest.mark.parametrize(
+    ("overrides", "model_type"),
+    [
+        (LLAMA | {"qk_norm": True, "attention_scale": 0.2, "hidden_size": 22, "head_dim": 8}, "qwen3"),
+        (LLAMA | {"qk_norm": True, "gated_mlp": False}, "apertus"),
+        (LLAMA | {"partial_rotary_factor": 0.5, "head_dim": 8}, "stablelm"),
+        ({"qk_norm": True, "partial_rotary_factor": 0.5, "head_dim": 8, "rms_norm_eps": 0.01}, "persimmon"),
+        ({"partial_rotary_factor": 0.5, "head_dim": 8}, "nemotron"),
+        ({"position_embedding_type": "none"}, "gpt2"),
+        ({"intermediate_size": 0, "gated_mlp": True, "mlp_bias": True}, "nemotron"),
+    ],
+)
+def test_qk_norm_partly_rotary_positions_and_missing_parts_are_held(overrides, model_type):
+    model = tiny_model(**overrides)
+    stock = exported(model)
+    assert stock.config.model_type == model_type
+    assert_same_logits(stock, model)
+
+
 @pytest.mark.parametrize("overrides", [{"embedding_norm": False}, {"rms_norm_eps": 0.1}, {"final_norm_eps": 0.3}])
 def test_a_final_norm_after_post_norm_layers_becomes_a_layer(overrides):
     model = tiny_model("femto", final_norm=True, **overrides)

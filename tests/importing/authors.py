@@ -37,7 +37,7 @@ class Style:
     act: str = "gelu"
     gate: str | None = None  # first, second, fused-first or fused-second
     norm: str = "layer"  # or plain (no bias), gamma, unbiased, rms, free, free-rms, none
-    qk_norm: str | None = None  # or separate, shared, free, full-width
+    qk_norm: str | None = None  # or separate, shared, rms, free, full-width
     eps: float = 1e-5
     post: bool = False
     first_norm: bool = False
@@ -49,6 +49,7 @@ class Style:
     tied: bool = False
     biases: tuple[str, ...] = ("qkv", "projection", "up", "down", "head")
     masks: bool = False
+    causal: bool = True
     disguise: int | None = None  # seeds meaningless names, defined in any order
 
 
@@ -187,12 +188,20 @@ class Attention(Named):
         else:
             inputs = Projections(style, {"q": queries} | dict.fromkeys("kv", queries // style.shared_by), groups)
         out = linear(style, queries, style.width, "projection") if style.projection else None
-        kind = "free-rms" if style.qk_norm == "free" else "rms" if style.norm == "none" else style.norm
+        kind = (
+            "free-rms"
+            if style.qk_norm == "free"
+            else "rms"
+            if style.norm == "none" or style.qk_norm == "rms"
+            else style.norm
+        )
         size = queries if style.qk_norm == "full-width" else style.head_size
         q_norm, k_norm = (norm(dataclasses.replace(style, width=size, norm=kind)) for _ in range(2))
         qk_norms = {None: {}, "shared": {"qk_norm": q_norm}}.get(style.qk_norm, {"q_norm": q_norm, "k_norm": k_norm})
         self.hold(style, inputs=inputs, out=out, **qk_norms)
-        self.register_buffer("future", torch.ones(style.length, style.length).triu(1), persistent=style.masks)
+        self.register_buffer(
+            "future", style.causal * torch.ones(style.length, style.length).triu(1), persistent=style.masks
+        )
         if style.positions.startswith("rotary"):
             turns = angles(style.length, style.turned or style.head_size, style.base)
             self.register_buffer("cos", turns.cos(), persistent=style.masks)

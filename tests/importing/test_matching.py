@@ -45,10 +45,10 @@ def test_a_part_that_ours_lacks_is_refused(short_search):
     windowed = decoder()
     for layer in windowed.layers:
         layer.attn.future = torch.ones(12, 12).triu(1) + torch.ones(12, 12).tril(-9)
-    with pytest.raises(InputError, match="agree at the first token only"):
+    with pytest.raises(InputError, match="sliding window of 9 tokens"):
         import_model(windowed.state_dict(), reference=reference_of(windowed))
     with pytest.raises(InputError, match="differ at the first token"):
-        import_model(decoder(), forward=lambda ids: 3 * torch.tanh(decoder()(ids) / 3))
+        import_model(decoder(), forward=lambda ids: decoder()(ids).sin())
 
 
 def test_a_reference_that_fits_two_models_is_refused():

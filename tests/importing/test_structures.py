@@ -265,7 +265,7 @@ def test_a_missing_block_is_named():
 def test_public_tutorials(checkpoints, name):
     folder = checkpoints / "tutorials" / name
     if name.startswith("unsupported"):
-        with pytest.raises(InputError, match="multihead_attn"):
+        with pytest.raises(InputError, match=r"has cross-attention .*multihead_attn"):
             import_model(folder, reference=folder / "reference.safetensors")
     else:
         assert import_model(folder, reference=folder / "reference.safetensors").max_error < 2e-5

@@ -41,6 +41,8 @@ def test_new_processes_load_and_save_again_with_and_without_the_package(tmp_path
     models = {preset: tiny_model(preset) for preset in PRESETS}
     models["sinusoidal"] = tiny_model(position_embedding_type="sinusoidal", norm_type="rms", gated_mlp=True)
     models["sinusoidal"].model.embed_positions.weight.mul_(0.7)
+    models["bare"] = tiny_model(norm_type="none", position_embedding_type="none", intermediate_size=0)
+    models["qk"] = tiny_model(qk_norm=True, head_dim=8, partial_rotary_factor=0.5)
     models["halves"] = tiny_model("lecture-tied")
     for parameter in models["halves"].parameters():
         parameter.data.fill_(0.5)

@@ -117,7 +117,10 @@ def _add_older_names(folder: Path, config: PreTrainedConfig) -> None:
 
 def _stock_config(model_type: str, ours: TinyGPTConfig) -> PreTrainedConfig:
     names = stock_fields(AutoConfig.for_model(model_type))
-    rotation = {"partial_rotary_factor": float(ours.partial_rotary_factor), "rope_parameters": dict(ours.rope_parameters or {})}
+    rotation = {
+        "partial_rotary_factor": float(ours.partial_rotary_factor),
+        "rope_parameters": dict(ours.rope_parameters or {}),
+    }
     extras: dict[str, dict[str, Any]] = {
         "ernie4_5_moe": {"head_dim": ours.head_dim, "moe_layer_start_index": ours.num_hidden_layers},
         "apertus": {"head_dim": ours.head_dim},

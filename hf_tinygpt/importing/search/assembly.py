@@ -28,6 +28,8 @@ def assemble(
     weights = _outer_weights(anatomy, choice, context, slice(None) if tokens is None else tokens)
     for layer, block in enumerate(anatomy.blocks):
         parts = _attention(block, choice) | _qk_norms(anatomy, choice, layer) | _mlp(block, choice)
+        if choice.mixes_norms:
+            parts |= _mirrored_heads(parts, choice)
         for ours, theirs in {"attention_norm": choice.norms.attention, "mlp_norm": choice.norms.mlp}.items():
             parts |= _norm(ours, anatomy.norm(theirs, layer), choice, choice.width) if theirs else {}
         weights |= {f"model.layers.{layer}.{name}": tensor for name, tensor in parts.items()}
@@ -72,6 +74,7 @@ def _config(
     table = choice.tables.positions
     added = "learned" if table is not None and table.name not in anatomy.constants.sinusoids else "sinusoidal"
     is_rotary, has_norms = choice.positions in ROTARY, choice.norm_type != "none"
+    head_size = choice.head_size * (2 if choice.mixes_norms else 1)
     shrink = _variance_ratio(choice, choice.width)
     return TinyGPTConfig(
         vocab_size=vocabulary,
@@ -79,7 +82,7 @@ def _config(
         num_hidden_layers=len(anatomy.blocks),
         num_attention_heads=choice.heads,
         num_key_value_heads=choice.kv_heads,
-        head_dim=choice.head_size,
+        head_dim=head_size,
         intermediate_size=choice.wiring.mlp_size,
         max_position_embeddings=context,
         norm_type=choice.norm_type.partition("-")[0],
@@ -91,7 +94,7 @@ def _config(
         final_norm_eps=(choice.final_norm_eps or choice.norm_eps) * shrink,
         position_embedding_type="rotary" if is_rotary else "none" if choice.positions == NONE else added,
         rope_parameters={"rope_type": "default", "rope_theta": choice.theta if is_rotary else 1e4},
-        partial_rotary_factor=share_of(choice.rotated, choice.head_size) if is_rotary else 1.0,
+        partial_rotary_factor=share_of(choice.rotated, head_size) if is_rotary else 1.0,
         embedding_scale=choice.embedding_scale,
         attention_scale=choice.scale,
         hidden_act=choice.activation,
@@ -143,9 +146,33 @@ def _qk_norms(anatomy: Anatomy, choice: Choice, layer: int) -> Weights:
         return {}
     slots = anatomy.qk_norms[:: -1 if choice.qk_norm == "learned-swapped" else 1]
     query, key = (anatomy.norm(slots[end], layer) if slots else None for end in (0, -1))
-    size = choice.head_size
-    weights = _norm("self_attn.q_norm", query, choice, size) | _norm("self_attn.k_norm", key, choice, size)
+    kind, size = _as_qk_norm(choice), choice.head_size
+    weights = _norm("self_attn.q_norm", query, kind, size) | _norm("self_attn.k_norm", key, kind, size)
     return {name: None if tensor is None else _in_our_order(tensor, choice) for name, tensor in weights.items()}
+
+
+def _as_qk_norm(choice: Choice) -> Choice:
+    return choice.but(norm_type="rms") if choice.mixes_norms else choice
+
+
+def _mirrored_heads(parts: Weights, choice: Choice) -> Weights:
+    """Append each head's negative to it. Its mean is then zero, so our layer norm acts as the source's RMS norm.
+
+    The added features get a gain of zero, and the projection does not read them.
+    """
+
+    def doubled(rows: Tensor, factor: float) -> Tensor:
+        heads = rows.unflatten(0, (-1, choice.head_size))
+        return torch.cat([heads, factor * heads], dim=1).flatten(0, 1)
+
+    out = parts["self_attn.o_proj.weight"]
+    changed: Weights = {"self_attn.o_proj.weight": doubled(torch.eye(choice.width) if out is None else out.T, 0).T}
+    for name, tensor in parts.items():
+        if "qkv_proj" in name and tensor is not None:
+            changed[name] = doubled(tensor, -1)
+        elif name.endswith("_norm.weight"):
+            changed[name] = doubled(torch.ones(choice.head_size) if tensor is None else tensor, 0)
+    return changed
 
 
 def _in_our_order(rows: Tensor, choice: Choice) -> Tensor:
@@ -157,7 +184,8 @@ def _qk_factor(choice: Choice) -> float:
     if choice.qk_norm == "none":
         return 1.0
     ours = choice.norm_eps * _variance_ratio(choice, choice.width)
-    return (ours / ((choice.qk_norm_eps or choice.norm_eps) * _variance_ratio(choice, choice.head_size))) ** 0.5
+    theirs = (choice.qk_norm_eps or choice.norm_eps) * _variance_ratio(_as_qk_norm(choice), choice.head_size)
+    return (ours / theirs) ** 0.5
 
 
 def _linear(block: Block, slot: str, choice: Choice) -> tuple[Tensor, Tensor | None]:

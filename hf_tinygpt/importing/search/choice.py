@@ -26,6 +26,7 @@ class Choice:
     norm_eps: float
     final_norm_eps: float | None  # None follows norm_eps
     qk_norm: str
+    qk_norm_type: str
     qk_norm_eps: float | None  # None follows norm_eps
     embedding_scale: float
     positions: str
@@ -59,6 +60,11 @@ class Choice:
         given, size = self.rotary_size, self.head_size
         return max(2, int(size * ROTARY_SHARES[given]) // 2 * 2) if isinstance(given, str) else min(given, size)
 
+    @property
+    def mixes_norms(self) -> bool:
+        """Whether queries and keys have RMS norms, and the stream has layer norms."""
+        return self.qk_norm != "none" and self.qk_norm_type == "rms" and self.norm_type.startswith("layer")
+
     def is_possible(self) -> bool:
         return (
             self.wiring.query_size % self.heads == 0
@@ -78,6 +84,7 @@ class Choice:
             "norm_placement": no_norm,
             "norm_eps": no_norm and no_qk_norm,
             "qk_norm": no_qk_norm,
+            "qk_norm_type": no_qk_norm or not self.norm_type.startswith("layer"),
             "qk_norm_eps": no_qk_norm or self.qk_norm_eps in (None, self.norm_eps),
             "rotary_size": self.positions not in ROTARY or self.rotated == self.head_size,
             "qkv_layout": len(self.wiring.qkv) == 3 or self.kv_heads == 1,
@@ -95,7 +102,7 @@ class Choice:
     def first_token_identity(self) -> Hashable:
         """Like `identity`, without what the first token ignores: queries, keys, their norm, scale and rotation."""
         values = self.in_effect()
-        for name in ("attention_scale", "theta", "rotary_size", "qk_norm", "qk_norm_eps"):
+        for name in ("attention_scale", "theta", "rotary_size", "qk_norm", "qk_norm_type", "qk_norm_eps"):
             values.pop(name, None)
         values["qkv_order"] = sum(map(self.wiring.size_of, self.qkv_order.partition("v")[0]))  # where the values start
         if values.get("qkv_layout", "blocks") == "blocks":

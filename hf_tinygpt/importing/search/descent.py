@@ -29,7 +29,8 @@ ATTENTION_AXES: list[Axis] = [
     ("positions",),
     ("positions", "heads"),  # heads of an odd size cannot rotate
     ("theta",),
-    ("qk_norm",),
+    ("qk_norm", "qk_norm_type"),
+    ("qk_norm_eps",),
     ("positions", "rotary_size"),  # which features pair up depends on both
     ("embedding_scale",),  # with no table added, a norm can hide it from the first token
 ]

@@ -17,7 +17,7 @@ from ..structure.roles import Switch
 from .assembly import assemble
 from .choice import Choice
 from .descent import ATTENTION_AXES, FIRST_TOKEN_AXES, Search, clamp
-from .suspects import ALIBI, NO_MASK, PARALLEL, Suspect
+from .suspects import NO_MASK
 from .switches import ROLES, SLIGHT, Switches, describe, first_choice, show
 
 # Loss cannot tell near-identical options apart, and each rare option is one more that could win by luck.
@@ -41,6 +41,7 @@ CLEAR = 0.03  # nats
 FAIR_SHARE = 0.3  # on small models of Shakespeare, true choices gave 0.35 or more, and false ones 0.17
 DOUBTS_FOLLOWED = 6
 LEARNED = 0.9  # the most that a working model's loss can be, as a share of the unigram loss
+CHEATS = 0.5  # a model that was trained without a mask falls below this share, by reading its targets
 
 
 @dataclass(frozen=True)
@@ -128,36 +129,33 @@ class LossSearch:
     def find(self) -> tuple[Choice, dict[str, str]]:
         """The best choice, and the reason for each switch's value."""
         choice = self.search.climb(first_choice(self.switches), self._beats)
-        if not self.search.score(choice) < LEARNED * unigram_loss(self.ids):  # typical of a model with no mask
-            self._refuse_if(NO_MASK, choice, TRIALS[0] * 2)
         for _ in range(4):  # two switches can hide each other's effect
             better = next((other for other in self._leaps(choice) if self._beats(other, choice)), None)
             if better is None:
                 break
             choice = self.search.climb(better, self._beats)
-        for suspect in (NO_MASK, PARALLEL, ALIBI):
-            self._refuse_if(suspect, choice)
         self._check_learned(choice)
         return choice, {name: found for name in self.switches if (found := self._reason(name, choice))}
 
-    def _refuse_if(self, suspect: Suspect, choice: Choice, trials: int = 0) -> None:
-        """Name a feature that our model lacks, if it clearly lowers the loss. With `trials`, other switches may too."""
+    def _refuse_if_unmasked(self, choice: Choice) -> None:
+        """Blame the mask if a model that fails with it does very well without.
+
+        Only then: the induction heads of a causal model also read the next token when they can.
+        """
         windows = self.windows[: self.first_rows]
 
-        def losses(choice: Choice) -> Tensor:
+        def loss(choice: Choice) -> float:
             self.on_trial()
-            logits = suspect.run(assemble(self.anatomy, choice, self.length), windows[:, :-1], 0)
-            return token_losses(logits, windows[:, 1:])
+            logits = NO_MASK.run(assemble(self.anatomy, choice, self.length), windows[:, :-1], 0)
+            return float(token_losses(logits, windows[:, 1:]).mean())
 
-        best, search = choice, Search(self.switches, lambda choice: float(losses(choice).mean()))
-        if trials:
-            start = min(choice, first_choice(self.switches), key=search.score)
-            best = search.descend(start, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], trials, gain=0.97)
-        changed = losses(best)
-        gap = _gap(self.losses(choice, self.first_rows), changed)
-        has_learned = changed.mean() < LEARNED * unigram_loss(self.ids)
-        if has_learned and gap.mean > CLEAR and gap.is_significant:
-            raise suspect.refusal(0, f"With the same change, our loss on the text falls by {gap.mean:.2f} nats.")
+        search, unigram = Search(self.switches, loss), unigram_loss(self.ids)
+        start = min(choice, first_choice(self.switches), key=search.score)
+        best = search.descend(start, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], self.trials // 2, 0.97, CHEATS * unigram)
+        if (unmasked := search.score(best)) <= CHEATS * unigram and (masked := self.loss(best)) > LEARNED * unigram:
+            raise NO_MASK.refusal(
+                0, f"Its loss on the text is {unmasked:.2f} nats without a mask, and {masked:.2f} with."
+            )
 
     def _leaps(self, choice: Choice) -> Iterator[Choice]:
         """Candidates that differ in several switches at once."""
@@ -204,6 +202,7 @@ class LossSearch:
     def _check_learned(self, choice: Choice) -> None:
         loss, unigram = self.loss(choice), unigram_loss(self.ids)
         if not loss < LEARNED * unigram:
+            self._refuse_if_unmasked(choice)
             raise InputError(
                 f"No choice of switches predicts the text: the lowest loss is {loss:.2f} nats, and token counts alone "
                 f"give {unigram:.2f}. The model is barely trained, this is not its text or tokenizer, or it has a part "
@@ -215,6 +214,7 @@ class LossSearch:
         alone = window_losses(assemble(self.anatomy, choice, 1), pairs).view(-1, self.length)
         gap = _gap(self.losses(choice, rows), alone)
         if gap.mean > 0 and gap.is_significant:
+            self._refuse_if_unmasked(choice)
             raise InputError(
                 f"With the best switches, earlier tokens make the loss {gap.mean:.2f} nats worse, so the model's "
                 "attention or positions are not among those tried. Give --reference, or a shorter --context."

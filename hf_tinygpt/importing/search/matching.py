@@ -122,7 +122,7 @@ class Matcher:
         probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
         search = Search(self.switches, probe.error, allows=lambda choice: by_first.score(choice) <= near)
         nearly_matches = MATERIAL * self.goal / 10  # the slight switches are nearly right by now
-        numbers = ("attention_scale", "theta")
+        numbers = ("attention_scale", "theta", "qk_norm_eps")
         choice = self._solve(search, probe, choice, ATTENTION_AXES, numbers, nearly_matches, explain_attention)
         if search.score(choice) < nearly_matches:  # the wrong GELU or epsilon can pass the tolerance
             choice = search.climb(choice, lambda rival, best: search.score(rival) < POLISH_GAIN * search.score(best))
@@ -144,6 +144,8 @@ class Matcher:
         From the second round on, `explain` can end the search with a refusal that names a feature.
         """
         budget = clamp(SEARCH_WORK / self.anatomy.block_parameters, TRIALS)
+        if axes is ATTENTION_AXES and self.anatomy.has_full_width_qk_norm:  # little is left to search
+            budget = TRIALS[0]
         trials, goal = ROUND, max(near / 10, self.goal)  # once that close, a slight switch is the likeliest fault
         best = choice
         while True:
@@ -236,6 +238,8 @@ class Matcher:
         error = float(residual.abs().max())
         if not error <= 2 * self.tolerance:  # centring can double an error; `verify` applies the exact limit
             where, names = fault
+            if fault is ATTENTION_FAULT and self.anatomy.has_full_width_qk_norm:
+                where = "This model seems to have a full-width QK norm, which ours holds only if there is one head."
             if (agreed := self._first_fault(residual)) > 2:
                 where = f"They agree on the first {agreed} tokens only, as with a sliding window in some layers."
             closest = ", ".join(describe(name, getattr(choice, name)) for name in names)

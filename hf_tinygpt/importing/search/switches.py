@@ -44,7 +44,7 @@ def find_switches(anatomy: Anatomy, settings: dict[str, Any], layout: Layout | N
 
     for name, switch in switches.items():
         if (value := getattr(given, name, None)) is not None:
-            if name in ("heads", "positions", "norm_type", "qk_norm") and value not in switch.options:
+            if name in ("heads", "positions", "norm_type", "qk_norm", "qk_norm_type") and value not in switch.options:
                 allowed = ", ".join(map(str, sorted(switch.options)))
                 raise InputError(f"{flag(name)} is {value}, but the checkpoint's tensors allow only: {allowed}.")
             switches[name] = Switch([math.sqrt(anatomy.width) if value == "sqrt" else value], flag(name))
@@ -76,6 +76,7 @@ def _from_tensors(anatomy: Anatomy) -> Switches:
         "norm_eps": Switch(list(EPSILONS), USUAL),
         "final_norm_eps": Switch([None, *EPSILONS], USUAL),
         "qk_norm": _qk_norm(anatomy.qk_norms),
+        "qk_norm_type": Switch(list(options.QK_NORM_TYPES[::-1])),
         "qk_norm_eps": Switch([None, *EPSILONS], USUAL),
         "embedding_scale": Switch([1.0, math.sqrt(anatomy.width)]),
         "positions": Switch([TABLE] * any(has_table) + unsaved, SHAPES if has_table[0] else None),
@@ -85,6 +86,8 @@ def _from_tensors(anatomy: Anatomy) -> Switches:
     }
     if any(norm.bias is not None for norm in all_norms):
         switches["norm_type"] = Switch(["layer", "layer-unbiased"], "the norms have biases")
+    if any(anatomy.blocks[0][slot].bias is not None for slot in anatomy.qk_norms):
+        switches["qk_norm_type"] = Switch(["layer"], "it has biases")
     if order := named_order(wiring):
         switches["qkv_order"] = switches["qkv_order"].preferring(order, NAMES)
     if wiring.qkv[0].endswith("in_proj_weight"):

@@ -34,6 +34,11 @@ class Anatomy:
     def block_parameters(self) -> int:
         return sum(part.weight.numel() for block in self.blocks for part in block.values())
 
+    @property
+    def has_full_width_qk_norm(self) -> bool:
+        """Whether a QK norm spans all query features, which only a model of one head shares with ours."""
+        return all(wiring.head_size == wiring.query_size for wiring in self.wirings.options)
+
     def vocabularies(self) -> list[int]:
         """The possible vocabulary sizes: several if only names tell the embedding from the position table."""
         return list(dict.fromkeys(len(tables.embedding.weight) for tables in self.tables.options))

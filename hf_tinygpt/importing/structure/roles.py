@@ -86,7 +86,9 @@ class Wiring:
 
     def __str__(self) -> str:
         attention, mlp = (", ".join(map(_short, slots)) for slots in (self.attention_slots, self.mlp_slots))
-        return f"attention {attention}; {f'MLP {mlp}' if mlp else 'no MLP'}" + (" (transposed)" if self.transposed else "")
+        return f"attention {attention}; {f'MLP {mlp}' if mlp else 'no MLP'}" + (
+            " (transposed)" if self.transposed else ""
+        )
 
 
 @dataclass(frozen=True)
@@ -152,9 +154,14 @@ def find_qk_norms(block: Block, width: int) -> list[str]:
             raise unsupported(f"These are neither biases nor norms over the model's width of {width}: {listed(norms)}.")
         kind = "a QK norm with separate gains for each head" if len(norms) > 2 else "a full-width QK norm"
         raise unsupported(f"This model has {kind}, where ours has one that each head shares: {listed(norms)}.")
-    if len(slots) == 1 and (suggests(slots[0], "q") != suggests(slots[0], "k") or suggests(slots[0], "mlp")):
+    if len(slots) == 1 and not _is_named_for_both(slots[0]):  # a lone vector could be anything, such as ALiBi's slopes
         raise unsupported(f"{norms[0]} is not a norm over the model's width of {width}, or on both queries and keys.")
     return sorted(slots, key=lambda slot: suggests(slot, "k") - suggests(slot, "q"))
+
+
+def _is_named_for_both(slot: str) -> bool:
+    is_norm = bool(words(slot) & {"qk", "qknorm", "norm", "ln"})
+    return is_norm and suggests(slot, "q") == suggests(slot, "k") and not suggests(slot, "mlp")
 
 
 def rank_wirings(block: Block, width: int, qk_norms: list[Part]) -> Switch:
