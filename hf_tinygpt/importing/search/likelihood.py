@@ -39,7 +39,7 @@ SIGNIFICANT = 3.5  # standard errors; a search makes some fifty comparisons
 MATERIAL = 0.05  # root mean square change of a token's loss, in nats: a divergence of about 0.001 nats
 CLEAR = 0.03  # nats
 FAIR_SHARE = 0.3  # on small models of Shakespeare, true choices gave 0.35 or more, and false ones 0.17
-DOUBTS_FOLLOWED = 6
+DOUBTS_FOLLOWED, ROTATIONS_FOLLOWED = 6, 4
 LEARNED = 0.9  # the most that a working model's loss can be, as a share of the unigram loss
 CHEATS = 0.5  # a model that was trained without a mask falls below this share, by reading its targets
 
@@ -160,6 +160,9 @@ class LossSearch:
     def _leaps(self, choice: Choice) -> Iterator[Choice]:
         """Candidates that differ in several switches at once."""
         yield self.search.descend(choice, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], self.trials, gain=0.97)
+        # Rotating fewer features is much like rotating the last ones slowly, with a larger theta.
+        rotations = (choice.but(**change) for change in self.search.changes(choice, ("rotary_size", "theta")))
+        yield from sorted(rotations, key=self.search.score)[:ROTATIONS_FOLLOWED]
         doubts = ((name, rival) for name in self.switches for rival in self._doubts(name, choice))
         for name, rival in itertools.islice(doubts, DOUBTS_FOLLOWED):
             yield self.search.climb(rival, self._beats, held=name)
