@@ -4,9 +4,9 @@ import copy
 import dataclasses
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils import _cache_assets
 from torch.testing import assert_close
 from transformers import PreTrainedConfig
 
@@ -126,7 +126,7 @@ def test_fast_generation(switches):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="compiling for a CPU needs torch 2.13")
 @pytest.mark.parametrize("switches", UNTESTED)
 def test_compiling(switches, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(huggingface_hub.utils._cache_assets, "HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path))
 
     def run(model):
         assert_generates_like_the_uncached_loop(hf_tinygpt.compile_model(copy.deepcopy(model)), model)

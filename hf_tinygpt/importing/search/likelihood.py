@@ -135,7 +135,20 @@ class LossSearch:
                 break
             choice = self.search.climb(better, self._beats)
         self._check_learned(choice)
+        self._check_rotation(choice)
         return choice, {name: found for name in self.switches if (found := self._reason(name, choice))}
+
+    def _check_rotation(self, choice: Choice) -> None:
+        """Refuse an unusual theta if the usual one does as well on another share of each head."""
+        usual = choice.but(theta=self.switches["theta"].options[0])
+        for rival in self.search.rivals(usual, "rotary_size") if usual.theta != choice.theta else []:
+            gap = self.compare(rival, choice)
+            if gap.is_material and not gap.rules_out_rival:
+                raise InputError(
+                    f"The text cannot decide between rotating {choice.rotated} features of each head with theta "
+                    f"{show(choice.theta)}, and {rival.rotated} with theta {show(rival.theta)}, but their predictions "
+                    "differ. Give --reference, --rotary-size or --theta."
+                )
 
     def _refuse_if_unmasked(self, choice: Choice) -> None:
         """Blame the mask if a model that fails with it does very well without.
