@@ -70,7 +70,9 @@ def test_qk_norm_from_a_live_module(make):
 def test_from_text_alone(learner, book, monkeypatch):
     monkeypatch.setattr(likelihood, "TRIALS", (40, 100))
     model = learner(hidden=0, norm="none", qk_norm="separate", head_size=8, positions="rotary-halves", turned=4)
-    assert_same(import_model(model.state_dict(), text=book, theta=1e4), model, vocabulary=model.style.vocabulary)
+    assert_same(
+        import_model(model.state_dict(), text=book, theta=1e4, context=16), model, vocabulary=model.style.vocabulary
+    )
 
 
 def test_flags_decide_the_switches_that_leave_no_tensor():
@@ -130,4 +132,4 @@ def test_a_model_that_lost_its_mlps_is_not_taken_for_attention_only():
 def test_the_text_shows_that_a_model_was_trained_without_a_mask(learner, book, monkeypatch):
     monkeypatch.setattr(likelihood, "TRIALS", (40, 40))
     with pytest.raises(InputError, match=r"sees later tokens.* nats without a mask"):
-        import_model(learner(steps=150, causal=False, hidden=0).state_dict(), text=book)
+        import_model(learner(causal=False).state_dict(), text=book)

@@ -111,16 +111,24 @@ class Matcher:
             for suspect in (PARALLEL, CAP):
                 self._refuse_if(suspect, first, [best, start], FIRST_TOKEN_AXES, trials // 4)
 
+        agreed: dict[Choice, int] = {}  # how many first tokens each matches
+
+        def measure(choice: Choice) -> float:
+            residual = probe.residual(choice)
+            agreed[choice] = self._first_fault(residual)
+            return _root_mean_square(residual)
+
         def explain_attention(best: Choice, trials: int) -> None:
             self._refuse_if(ALIBI, probe, [best], ATTENTION_AXES, trials // 2)
-            sizes = {2, 4, 8, max(2, self._first_fault(probe.residual(best)))}
-            self._refuse_if(replace(WINDOW, sizes=sorted(sizes)), probe, [best], ATTENTION_AXES, trials // 4)
+            longest = max(agreed, key=agreed.__getitem__)  # it can be right inside a window, and not the best overall
+            window = replace(WINDOW, sizes=sorted({2, 4, 8, max(2, agreed[longest])}))
+            self._refuse_if(window, probe, [longest, best], ATTENTION_AXES, trials // 4)
 
         choice = self._solve(by_first, first, start, FIRST_TOKEN_AXES, ("embedding_scale",), near, explain_first_token)
         self._require_match(first, choice, FIRST_TOKEN_FAULT)
 
         probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
-        search = Search(self.switches, probe.error, allows=lambda choice: by_first.score(choice) <= near)
+        search = Search(self.switches, measure, allows=lambda choice: by_first.score(choice) <= near)
         nearly_matches = MATERIAL * self.goal / 10  # the slight switches are nearly right by now
         numbers = ("attention_scale", "theta", "qk_norm_eps")
         choice = self._solve(search, probe, choice, ATTENTION_AXES, numbers, nearly_matches, explain_attention)
