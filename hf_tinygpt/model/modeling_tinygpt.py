@@ -134,8 +134,8 @@ class TinyGPTAttention(nn.Module):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         heads = self.qkv_proj(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (B, H + 2G, T, D)
-        if self.config.qk_norm:
-            query, key, value = heads.split_with_sizes(self.head_counts, 1)
+        if self.config.qk_norm:  # under autocast, in the stream's precision, like the other norms
+            query, key, value = heads.to(hidden_states.dtype).split_with_sizes(self.head_counts, 1)
             heads = torch.cat((self.q_norm(query), self.k_norm(key), value), dim=1)
         if rotation is None:
             query, key, value = heads.split_with_sizes(self.head_counts, 1)
