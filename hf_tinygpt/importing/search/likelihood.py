@@ -17,14 +17,16 @@ from ..structure.roles import Switch
 from .assembly import assemble
 from .choice import Choice
 from .descent import ATTENTION_AXES, FIRST_TOKEN_AXES, Search, clamp
+from .suspects import NO_MASK
 from .switches import ROLES, SLIGHT, Switches, describe, first_choice, show
 
 # Loss cannot tell near-identical options apart, and each rare option is one more that could win by luck.
 COMMON_OPTIONS = {
     "activation": ("gelu", "relu", "silu", "relu2"),
-    "norm_type": ("layer", "rms", "rms-plus-one"),
+    "norm_type": ("layer", "rms", "rms-plus-one", "none"),
     "attention_scale": ("head", "width", "none"),
     "theta": (1e4, 1e3, 1e5, 1e6, 100.0),
+    "rotary_size": ("all", "half", "quarter"),
 }
 WINDOW = 64
 SHORT_WINDOW = 16  # where the context is not known; past it, a wrong theta can beat the right one
@@ -37,8 +39,9 @@ SIGNIFICANT = 3.5  # standard errors; a search makes some fifty comparisons
 MATERIAL = 0.05  # root mean square change of a token's loss, in nats: a divergence of about 0.001 nats
 CLEAR = 0.03  # nats
 FAIR_SHARE = 0.3  # on small models of Shakespeare, true choices gave 0.35 or more, and false ones 0.17
-DOUBTS_FOLLOWED = 6
+DOUBTS_FOLLOWED, ROTATIONS_FOLLOWED = 6, 4
 LEARNED = 0.9  # the most that a working model's loss can be, as a share of the unigram loss
+CHEATS = 0.5  # a model that was trained without a mask falls below this share, by reading its targets
 
 
 @dataclass(frozen=True)
@@ -132,11 +135,47 @@ class LossSearch:
                 break
             choice = self.search.climb(better, self._beats)
         self._check_learned(choice)
+        self._check_rotation(choice)
         return choice, {name: found for name in self.switches if (found := self._reason(name, choice))}
+
+    def _check_rotation(self, choice: Choice) -> None:
+        """Refuse an unusual theta if the usual one does as well on another share of each head."""
+        usual = choice.but(theta=self.switches["theta"].options[0])
+        for rival in self.search.rivals(usual, "rotary_size") if usual.theta != choice.theta else []:
+            gap = self.compare(rival, choice)
+            if gap.is_material and not gap.rules_out_rival:
+                raise InputError(
+                    f"The text cannot decide between rotating {choice.rotated} features of each head with theta "
+                    f"{show(choice.theta)}, and {rival.rotated} with theta {show(rival.theta)}, but their predictions "
+                    "differ. Give --reference, --rotary-size or --theta."
+                )
+
+    def _refuse_if_unmasked(self, choice: Choice) -> None:
+        """Blame the mask if a model that fails with it does very well without.
+
+        Only then: the induction heads of a causal model also read the next token when they can.
+        """
+        windows = self.windows[: self.first_rows]
+
+        def loss(choice: Choice) -> float:
+            self.on_trial()
+            logits = NO_MASK.run(assemble(self.anatomy, choice, self.length), windows[:, :-1], 0)
+            return float(token_losses(logits, windows[:, 1:]).mean())
+
+        search, unigram = Search(self.switches, loss), unigram_loss(self.ids)
+        start = min(choice, first_choice(self.switches), key=search.score)
+        best = search.descend(start, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], self.trials // 2, 0.97, CHEATS * unigram)
+        if (unmasked := search.score(best)) <= CHEATS * unigram and (masked := self.loss(best)) > LEARNED * unigram:
+            raise NO_MASK.refusal(
+                0, f"Its loss on the text is {unmasked:.2f} nats without a mask, and {masked:.2f} with."
+            )
 
     def _leaps(self, choice: Choice) -> Iterator[Choice]:
         """Candidates that differ in several switches at once."""
         yield self.search.descend(choice, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], self.trials, gain=0.97)
+        # Rotating fewer features is much like rotating the last ones slowly, with a larger theta.
+        rotations = (choice.but(**change) for change in self.search.changes(choice, ("rotary_size", "theta")))
+        yield from sorted(rotations, key=self.search.score)[:ROTATIONS_FOLLOWED]
         doubts = ((name, rival) for name in self.switches for rival in self._doubts(name, choice))
         for name, rival in itertools.islice(doubts, DOUBTS_FOLLOWED):
             yield self.search.climb(rival, self._beats, held=name)
@@ -179,6 +218,7 @@ class LossSearch:
     def _check_learned(self, choice: Choice) -> None:
         loss, unigram = self.loss(choice), unigram_loss(self.ids)
         if not loss < LEARNED * unigram:
+            self._refuse_if_unmasked(choice)
             raise InputError(
                 f"No choice of switches predicts the text: the lowest loss is {loss:.2f} nats, and token counts alone "
                 f"give {unigram:.2f}. The model is barely trained, this is not its text or tokenizer, or it has a part "
@@ -190,6 +230,7 @@ class LossSearch:
         alone = window_losses(assemble(self.anatomy, choice, 1), pairs).view(-1, self.length)
         gap = _gap(self.losses(choice, rows), alone)
         if gap.mean > 0 and gap.is_significant:
+            self._refuse_if_unmasked(choice)
             raise InputError(
                 f"With the best switches, earlier tokens make the loss {gap.mean:.2f} nats worse, so the model's "
                 "attention or positions are not among those tried. Give --reference, or a shorter --context."
