@@ -5,7 +5,6 @@ import shutil
 from types import SimpleNamespace
 from unittest import mock
 
-import huggingface_hub
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedConfig
@@ -26,7 +25,7 @@ KINDS = {
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "compiled"
-    monkeypatch.setattr(huggingface_hub.utils._cache_assets, "HF_ASSETS_CACHE", str(folder))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(folder))
     monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
     return folder
 

@@ -45,7 +45,18 @@ def test_a_new_model_copies_from_its_context_before_any_training(width):
 
 @pytest.mark.parametrize(
     "switches",
-    [{"num_key_value_heads": 1}, {"norm_type": "rms"}, {"final_norm": False}, {"head_dim": 96}, {"head_dim": 18}],
+    [
+        {"num_key_value_heads": 1},
+        {"norm_type": "rms"},
+        {"final_norm": False},
+        {"head_dim": 96},
+        {"head_dim": 18},
+        {"qk_norm": True},
+        {"partial_rotary_factor": 0.5},
+        {"norm_type": "none"},
+        {"position_embedding_type": "none"},
+        {"intermediate_size": 0},
+    ],
     ids=str,
 )
 def test_a_model_that_the_circuit_does_not_fit_still_trains(switches, book, tmp_path):

@@ -42,7 +42,8 @@ def free_memory(device: torch.device) -> int:
 def _batch_bytes(config: PreTrainedConfig, rows: int, context: int, device: torch.device) -> int:
     sizes = config.get_text_config()
     width = sizes.hidden_size
-    per_layer = 10 * width + 2 * (getattr(sizes, "intermediate_size", None) or 4 * width)
+    mlp = getattr(sizes, "intermediate_size", None)
+    per_layer = 10 * width + 2 * (4 * width if mlp is None else mlp)
     if device.type == "cpu":  # attention weights: three whole maps with dropout, or else half of one
         has_dropout = any(getattr(sizes, name, None) for name in ("attention_dropout", "attn_pdrop"))
         kept = 3 * context if has_dropout else min(context, LONGEST_BLOCKED) // 2
