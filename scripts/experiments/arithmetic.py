@@ -31,8 +31,8 @@ def grokking(out: Path, budget: str | None) -> hf_tinygpt.TrainResult:
         write_records(out / "seen.jsonl", pairs[:seen]),
         write_records(out / "unseen.jsonl", pairs[seen:]),
     )
-    settings = {"tokenizer": "word", "layers": 2, "width": 64, "batch_size": 128, "weight_decay": 0.2, "eval_every": 50}
-    return hf_tinygpt.train(training, val=held_out, out=out / "run", steps=int(budget or 5000), **settings)
+    settings = {"tokenizer": "word", "layers": 2, "width": 64, "batch_size": 128, "weight_decay": 0.1, "eval_every": 50}
+    return hf_tinygpt.train(training, val=held_out, out=out / "run", steps=int(budget or 4000), **settings)
 
 
 def plot(run: Path, file: Path) -> None:
