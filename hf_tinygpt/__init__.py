@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from .inference.chatting import Chat
     from .inference.fast.compile import compile_model
     from .inference.sampling import generate
+    from .inspecting.api import inspect
+    from .inspecting.result import Inspection
     from .model.configuration_tinygpt import TinyGPTConfig
     from .model.modeling_tinygpt import (
         TinyGPTForCausalLM,
@@ -40,6 +42,7 @@ __all__ = [
     "ExportResult",
     "ImportResult",
     "InputError",
+    "Inspection",
     "Logprobs",
     "MuonAdamW",
     "Score",
@@ -56,6 +59,7 @@ __all__ = [
     "export",
     "generate",
     "import_model",
+    "inspect",
     "logprobs",
     "optimizer_and_schedule",
     "push",
@@ -91,6 +95,8 @@ _LAZY_MODULES = {
     "compare": ".experiments.compare",
     "Comparison": ".experiments.results",
     "sweep": ".experiments.sweep",
+    "inspect": ".inspecting.api",
+    "Inspection": ".inspecting.result",
     "MuonAdamW": ".training.optimizer",
     "optimizer_and_schedule": ".training.optimizer",
     "TrainResult": ".training.result",

@@ -25,6 +25,7 @@ from .experiments.options import CompareOptions, SweepOptions
 from .exporting.options import ExportOptions
 from .importing.options import ImportOptions
 from .inference.options import GenerateOptions, SamplingOptions
+from .inspecting.options import InspectOptions
 from .runtime.command import IS_COMMAND
 from .runtime.errors import InputError
 from .runtime.options import Options, flag
@@ -263,6 +264,28 @@ def evaluate_command(
         )
 
 
+@app.command("inspect")
+@_with_options(InspectOptions)
+def inspect_command(
+    model: Model,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to look at.")],
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="Also write a page, with attention and the logit lens.")
+    ] = None,
+    **keywords: Any,
+) -> None:
+    """Show how a model reads a text: its tokens, how surprising each is, and what it expects next."""
+    from .inspecting import api as inspecting
+    from .inspecting.result import check_page_file
+
+    if out is not None:
+        check_page_file(out)
+    inspection = inspecting.inspect(model, _as_typed(prompt), **keywords)
+    print(inspection.summary(), flush=True)
+    if out is not None:
+        say(f"\nWrote {inspection.save(out)}. Open it in a browser.")
+
+
 @app.command("import")
 @_with_options(ImportOptions)
 def import_command(
@@ -287,7 +310,7 @@ def import_command(
 @app.command()
 @_with_options(ExportOptions)
 def export(model: Model, **keywords: Any) -> None:
-    """Write a model that runs, or is served, without this package: a stock Transformers class, GGUF or ONNX."""
+    """Write a model that runs, or is served, without this package: a stock class, GGUF, ONNX or a web page."""
     from .exporting import api as exporting
 
     print(printable(exporting.export(model, **keywords).summary()))

@@ -10,8 +10,8 @@ from support import ROOT
 
 # Each may import only itself and those after it.
 LAYERS = [
-    *("cli", "experiments", "registration", "training", "importing", "exporting", "publishing", "evaluation"),
-    *("inference", "data", "storage", "runtime", "model"),
+    *("cli", "experiments", "registration", "training", "importing", "exporting", "inspecting", "publishing"),
+    *("evaluation", "inference", "data", "storage", "runtime", "model"),
 ]
 MOST_FILES = 13  # in one folder, besides `__init__.py`
 PACKAGE = ROOT / "hf_tinygpt"

@@ -14,7 +14,7 @@ from support import run_python
 
 SCRIPT = "import sys\nfrom hf_tinygpt.cli import main\nsys.exit(main())\n"  # as an installer writes it
 MODULE = ("-m", "hf_tinygpt")
-COMMANDS = ["train", "generate", "chat", "push", "eval", "import", "export"]
+COMMANDS = ["train", "generate", "chat", "push", "eval", "inspect", "import", "export"]
 
 
 def run(*words, cwd):

@@ -62,7 +62,7 @@ def logprobs(
     spell, results = functools.cache(lambda token: decode(tokenizer, [[token]])[0]), []
     for text, ids, nats in score_texts(model, tokenizer, given, context, 0 if quiet else len(given)):
         bits_per_byte = total_bits(nats) / len(text.encode()) if text else math.nan
-        results.append(Logprobs(_pieces(tokenizer, spell, ids, text), ids, (-nats).tolist(), bits_per_byte))
+        results.append(Logprobs(token_texts(tokenizer, spell, ids, text), ids, (-nats).tolist(), bits_per_byte))
     return results
 
 
@@ -109,7 +109,9 @@ def _encode(tokenizer: PreTrainedTokenizerBase, texts: tuple[str, ...]) -> list[
     return rows
 
 
-def _pieces(tokenizer: PreTrainedTokenizerBase, spell: Callable[[int], str], ids: list[int], text: str) -> list[str]:
+def token_texts(
+    tokenizer: PreTrainedTokenizerBase, spell: Callable[[int], str], ids: list[int], text: str
+) -> list[str]:
     """The text of each token. Decoding each alone is quick, and right unless one depends on its neighbours."""
     if "".join(pieces := list(map(spell, ids))) == text:
         return pieces

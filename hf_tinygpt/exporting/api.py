@@ -28,18 +28,20 @@ def export(
     *,
     format: str,
     precision: str = "f32",
+    runtime: str | os.PathLike[str] | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     overwrite: bool = False,
 ) -> ExportResult:
     """Write `model` to `out` so that it runs without this package. Nothing is left there unless its check passes.
 
     `model` is a folder, a Hub id, or a model object with its `tokenizer` if it has one. `format` is "transformers"
-    (a folder), "gguf" (a file) or "onnx" (a folder, or a file if `out` ends in .onnx). GGUF alone has a choice of
-    `precision`: "f32", "f16" or "q8_0". `overwrite` replaces only what this package wrote.
+    (a folder), "gguf" (a file), "onnx" (a folder, or a file if `out` ends in .onnx) or "html" (a web page). GGUF alone
+    has a choice of `precision`: "f32", "f16" or "q8_0". A page needs no network if `runtime` is a folder in which npm
+    has installed its libraries. `overwrite` replaces only what this package wrote.
     """
     # An empty value is refused by name, where `None` would be taken for a default.
     keywords = {"out": out or "", "format": format or "", "precision": precision, "overwrite": overwrite}
-    options = ExportOptions.from_keywords(keywords)
+    options = ExportOptions.from_keywords(keywords | {"runtime": runtime})
     path = Path(options.out)
     check_name(path)
     exporter = _exporter(options.format)

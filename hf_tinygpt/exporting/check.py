@@ -128,9 +128,13 @@ def check_saved_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase | Non
         )
 
 
+def awkward_text(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A text on which tokenizers are apt to differ, less any characters that this one cannot encode."""
+    return "".join(character for character in AWKWARD_TEXT if _can_encode(tokenizer, character))
+
+
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> Any:
-    text = "".join(character for character in AWKWARD_TEXT if _can_encode(tokenizer, character))
-    ids = tokenizer(text, verbose=False)["input_ids"]
+    ids = tokenizer(awkward_text(tokenizer), verbose=False)["input_ids"]
     return tokenizer.get_vocab(), ids, tokenizer.decode(ids, skip_special_tokens=True), tokenizer.chat_template
 
 

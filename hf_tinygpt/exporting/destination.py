@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..inspecting.page import is_page
 from ..runtime.errors import InputError
 from ..storage.atomic import replacing
 
@@ -13,7 +14,7 @@ _HEADER_BYTES = 128
 
 
 def is_single_file(format: str, out: Path) -> bool:
-    return format == "gguf" or (format == "onnx" and out.suffix.lower() == ".onnx")
+    return format in ("gguf", "html") or (format == "onnx" and out.suffix.lower() == ".onnx")
 
 
 def _check_free(out: Path, overwrite: bool) -> None:
@@ -34,7 +35,7 @@ def _is_ours(path: Path) -> bool:
         header = file.read(_HEADER_BYTES)
     name = SIGNATURE.encode()
     is_onnx = header[2:].startswith(bytes([0x12, len(name)]) + name)  # the producer, which follows the version
-    return is_onnx or (header.startswith(b"GGUF") and name + b".version" in header)
+    return is_onnx or (header.startswith(b"GGUF") and name + b".version" in header) or is_page(path, "playground")
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ class ExportResult:
     checked_by: str
     check: Check
     notes: list[str]  # what the target does differently
-    usage: str  # runs it there: a shell command for GGUF, and otherwise Python
+    usage: str  # runs it there: a shell command for GGUF, an address for a page, and otherwise Python
     serving: str | None = None  # a shell command that serves it
 
     @property
@@ -28,6 +28,7 @@ class ExportResult:
         return f"Checked ({self.checked_by}): {self.check}."
 
     def summary(self) -> str:
+        how = {"gguf": "Run it:\n  ", "html": "Open it in a browser:\n  "}.get(self.format, "Run it in Python:\n\n")
         return "\n".join(
             [
                 f"Wrote {self.out}: {self.title}, {format_size(self.bytes)}.",
@@ -35,7 +36,7 @@ class ExportResult:
                 *(f"Note: {note}" for note in self.notes),
                 *[f"Serve it: {self.serving}"] * bool(self.serving),
                 "",
-                f"Run it:\n  {self.usage}" if self.format == "gguf" else f"Run it in Python:\n\n{self.usage}",
+                how + self.usage,
             ]
         )
 

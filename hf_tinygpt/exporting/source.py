@@ -47,6 +47,7 @@ class Source:
     tokenizer: PreTrainedTokenizerBase | None
     settings: GenerationConfig
     card: CardFacts
+    name: str  # with no path
 
     @property
     def window(self) -> int:
@@ -126,6 +127,7 @@ def open_source(given: ModelSource, tokenizer: PreTrainedTokenizerBase | None, o
     else:
         model, card = given, CardFacts(origin="It was exported from a model in memory by hf_tinygpt.")
         _check_class(model)
+        name = model.name_or_path
     if tokenizer is not None:
         check_ids_fit(model, embedding_rows(tokenizer) - 1)
         if not fits_digest(tokenizer.get_vocab(), getattr(model, "tokenizer_digest", None)):
@@ -135,7 +137,7 @@ def open_source(given: ModelSource, tokenizer: PreTrainedTokenizerBase | None, o
     settings = _settings(model, tokenizer)
     if any(weight.dtype != torch.float32 or not weight.is_cpu for weight in model.parameters()):
         model = assemble(type(model), model.config, model.state_dict())
-    return Source(options, model, config, tokenizer, settings, card)
+    return Source(options, model, config, tokenizer, settings, card, public_name(name) if name else "model")
 
 
 def _check_class(model: Any, *saved_as: str) -> None:

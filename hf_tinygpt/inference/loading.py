@@ -148,13 +148,14 @@ def window_size(model: PreTrainedModel) -> float:
 @contextlib.contextmanager
 def inference(model: PreTrainedModel) -> Iterator[None]:
     """Turn off dropout and gradients, guard attention on MPS, and hand the model back in the mode it came in."""
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}  # a user may have set some apart
     try:
         with torch.no_grad(), mps_guards(model):
             model.eval()
             yield
     finally:
-        model.train(was_training)
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def check_causal(model: PreTrainedModel) -> None:

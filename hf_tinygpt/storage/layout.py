@@ -29,6 +29,7 @@ EXCERPTS = "excerpts.json"
 REPORT = "report.html"
 LOCK = "lock"
 CACHE = "cache"
+SNAPSHOTS = "snapshots"
 UNFINISHED = "unfinished"
 SNAPSHOTS = "snapshots"
 

@@ -19,6 +19,7 @@ from transformers import DynamicCache
 from ... import __version__
 from ...data.tokenizer import embedding_rows, save_tokenizer
 from ...inference.loading import end_token_ids
+from ...inspecting.recording import lens_logits, recording
 from ...model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
 from ...model.modeling_tinygpt import TinyGPTForCausalLM
 from ...runtime.errors import InputError
@@ -49,18 +50,45 @@ class CachedStep(nn.Module):
         self.model, self.end_token = model, end_token
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor], kept: Any = 0
     ) -> tuple[Tensor, ...]:
         cache: Any = DynamicCache(config=self.model.config)
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
         last = self.model.config.max_position_embeddings - 1
         positions = position_ids if self.end_token is None else position_ids.clamp(max=last)
-        logits = self.model(input_ids, attention_mask, positions, cache, use_cache=True, return_dict=True).logits
+        inputs = (input_ids, attention_mask, positions, cache)
+        logits = self.model(*inputs, use_cache=True, logits_to_keep=kept, return_dict=True).logits
         if self.end_token is not None:
             only_the_end = torch.where(torch.arange(logits.shape[-1]) == self.end_token, 0.0, IMPOSSIBLE)  # (V,)
             logits = torch.where(position_ids.unsqueeze(-1) > last, only_the_end, logits)
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+
+class WatchedStep(nn.Module):
+    """The playground's step. It gives logits at the `kept` new tokens, and attention and the lens at the `watched`.
+
+    Both are lists of indices. The page watches none while it writes, and so pays for neither.
+    """
+
+    def __init__(self, model: TinyGPTForCausalLM) -> None:
+        super().__init__()
+        self.step = CachedStep(model)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        position_ids: Tensor,
+        past: list[Tensor],
+        kept: Tensor,
+        watched: Tensor,
+    ) -> tuple[Tensor, ...]:
+        with recording(self.step.model) as recorded:
+            outputs = self.step(input_ids, attention_mask, position_ids, past, kept)
+        attention = torch.cat([weights.index_select(2, watched) for weights in recorded.attention])  # (L, H, P, S)
+        streams = torch.cat([stream.index_select(1, watched) for stream in recorded.streams])  # (L, P, C), of one row
+        return *outputs, attention, lens_logits(self.step.model, streams)
 
 
 def write(source: Source, path: Path) -> ExportResult:
@@ -75,14 +103,14 @@ def write(source: Source, path: Path) -> ExportResult:
     end_token = next(iter(end_token_ids(source.settings)), None) if is_folder else None
     with source.writing(title):
         probe = Probe.at_random(source.model, source.config.vocab_size)
-        _save_graph(source, end_token, file)
+        save_graph(source, file, end_token)
         if is_folder:
             (path / "config.json").write_text(json.dumps(_runtime_config(source.config), indent=2) + "\n")
             source.settings.save_pretrained(path)
             if source.tokenizer is not None:
                 save_tokenizer(source.tokenizer, path)
                 check_saved_tokenizer(path, source.tokenizer)
-    check = Check.of(probe.logits, _run(file, source.config, probe))
+    check = Check.of(probe.logits, run_graph(file, source.config, probe))
 
     beyond = "raises an error" if end_token is None else "predicts the end of the text"
     notes = source.notes(
@@ -95,17 +123,17 @@ def write(source: Source, path: Path) -> ExportResult:
     return ExportResult(out, "onnx", title, bytes_at(path), checked_by, check, notes, usage(source, str(out)))
 
 
-def _save_graph(source: Source, end_token: int | None, file: Path) -> None:
+def save_graph(source: Source, file: Path, end_token: int | None = None, watched: bool = False) -> None:
     # Eager attention is plain operators, with no branch on the mask or the length.
     model = assemble(TinyGPTForCausalLM, source.config, source.weights(), attn_implementation="eager")
-    program = _trace(model, end_token)
+    program = _trace(model, end_token, watched)
     ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, which names the user's folders
     program.model.producer_name, program.model.producer_version = SIGNATURE, __version__
     file.parent.mkdir(exist_ok=True)
     program.save(file, external_data=False)
 
 
-def _run(file: Path, config: TinyGPTConfig, probe: Probe) -> Tensor:
+def run_graph(file: Path, config: TinyGPTConfig, probe: Probe) -> Tensor:
     """The graph's logits for the probe, in several steps through the KV cache."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -117,7 +145,7 @@ def _run(file: Path, config: TinyGPTConfig, probe: Probe) -> Tensor:
     )
 
     rows, length = probe.ids.shape
-    names = [*TOKEN_INPUTS, *_cache_names("past_key_values", config)]
+    names, outputs = [each.name for each in session.get_inputs()], ["logits", *_cache_names("present", config)]
     past = [tensor.numpy() for tensor in _blank_cache(config, rows, 0)]
     # A prompt, one token, then the rest: none of them the size that was traced.
     cuts = sorted({0, min(5, length), min(6, length), *range(0, length, CHECKED_AT_ONCE), length})
@@ -125,7 +153,9 @@ def _run(file: Path, config: TinyGPTConfig, probe: Probe) -> Tensor:
     for start, stop in itertools.pairwise(cuts):
         positions = np.tile(np.arange(start, stop, dtype=np.int64), (rows, 1))
         inputs = [probe.ids[:, start:stop].numpy(), np.ones((rows, stop), np.int64), positions, *past]
-        logits, *past = session.run(None, dict(zip(names, inputs, strict=True)))
+        if "watched" in names:
+            inputs += [np.arange(stop - start, dtype=np.int64), np.zeros(0, np.int64)]
+        logits, *past = session.run(outputs, dict(zip(names, inputs, strict=True)))
         wanted = probe.positions[(probe.positions >= start) & (probe.positions < stop)]
         compared.append(torch.from_numpy(logits)[:, wanted - start])
     return torch.cat(compared, dim=1)
@@ -168,27 +198,29 @@ def _blank_cache(config: TinyGPTConfig, rows: int, length: int) -> list[Tensor]:
     return [torch.zeros(shape) for _ in range(2 * config.num_hidden_layers)]
 
 
-def _trace(model: TinyGPTForCausalLM, end_token: int | None) -> Any:
+def _trace(model: TinyGPTForCausalLM, end_token: int | None, watched: bool) -> Any:
     # Tracing treats sizes of 0 or 1, and equal sizes, as constants. It reads no tensor's values.
     rows, new, cached = 2, 8, 3
     ids = torch.zeros(rows, new, dtype=torch.long)
     past = _blank_cache(model.config, rows, cached)
     per_token = {0: "batch_size", 1: "sequence_length"}
     mask_axes = {0: "batch_size", 1: "total_sequence_length"}
+    indices = {"kept": torch.arange(4), "watched": torch.arange(5)} if watched else {}
     # PyTorch warns about torchvision's absence, axes that share a name, and its own deprecated call.
     with logging_errors_only("torch.onnx._internal.exporter._registration"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "# The axis name", UserWarning)
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
         return torch.onnx.export(
-            CachedStep(model, end_token).eval(),
-            (ids, torch.ones(rows, cached + new, dtype=torch.long), ids.clone(), past),
-            input_names=[*TOKEN_INPUTS, *_cache_names("past_key_values", model.config)],
-            output_names=["logits", *_cache_names("present", model.config)],
+            (WatchedStep(model) if watched else CachedStep(model, end_token)).eval(),
+            (ids, torch.ones(rows, cached + new, dtype=torch.long), ids.clone(), past, *indices.values()),
+            input_names=[*TOKEN_INPUTS, *_cache_names("past_key_values", model.config), *indices],
+            output_names=["logits", *_cache_names("present", model.config), *["attention", "lens"] * watched],
             dynamic_shapes=(
                 per_token,
                 mask_axes,
                 per_token,
                 [{0: "batch_size", 2: "past_sequence_length"}] * len(past),
+                *({0: f"{name}_length"} for name in indices),
             ),
             opset_version=OPSET,
             dynamo=True,

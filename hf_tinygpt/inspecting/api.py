@@ -1,0 +1,147 @@
+"""`hf_tinygpt.inspect`: what a model does on one text, from one forward pass."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..data.chat_format import ChatFormat
+from ..data.conversations import Message
+from ..data.encoding import check_lossless
+from ..data.read.reading import check_unicode
+from ..data.tokenizer import start_token_id
+from ..evaluation.evaluate import check_finite
+from ..evaluation.logprobs import token_texts
+from ..evaluation.scoring import token_losses
+from ..inference.loading import (
+    ModelSource,
+    check_causal,
+    check_ids_fit,
+    inference,
+    open_model,
+    vocabulary_size,
+    window_size,
+)
+from ..publishing.card import public_name
+from ..runtime.errors import InputError
+from ..storage.layout import PRIVATE, SNAPSHOTS
+from .names import special_tokens, token_namer
+from .options import InspectOptions
+from .page import model_facts
+from .recording import eager_attention, lens_logits, recording, unknown_layout
+from .result import Inspection, Prediction
+
+MOST_TOKENS = 2048
+MOST_ATTENTION_WEIGHTS = 2**28  # 1 GB in float32
+LENS_TOLERANCE = 0.02  # of the largest logit; a model may run under autocast, and the lens does not
+
+
+def inspect(
+    model: ModelSource, text: str, *, tokenizer: PreTrainedTokenizerBase | None = None, **keywords: Any
+) -> Inspection:
+    """The tokens of `text`, what the model predicts after each, its attention, and the logit lens.
+
+    `model` is a folder, a Hub id, or a model object given with its `tokenizer`, which is left as it was. As in
+    `logprobs`, a start token comes before the text. The other keywords are the command's options: `top`, `chat`,
+    `no_start_token` and `device`.
+    """
+    options = InspectOptions.from_keywords(keywords)
+    if not isinstance(text, str):
+        raise InputError(f"The text is a {type(text).__name__}; it must be one string.")
+    check_unicode(text, "The text")
+    is_named = isinstance(model, str | os.PathLike)
+    name = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
+    kept = _snapshot_folders(Path(name)) if is_named else {}
+    later = {step: functools.partial(inspect, folder, text, **keywords) for step, folder in kept.items()}
+    opened, tokenizer = open_model(model, tokenizer, options.device)
+    return _inspect(opened, tokenizer, text, options, public_name(name) if name else "model", later)
+
+
+def _snapshot_folders(run: Path) -> dict[int, Path]:
+    found = (re.fullmatch("step-([0-9]+)", folder.name) for folder in (run / PRIVATE / SNAPSHOTS).glob("step-*"))
+    return dict(sorted((int(each[1]), run.absolute() / PRIVATE / SNAPSHOTS / each[0]) for each in found if each))
+
+
+def _inspect(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    options: InspectOptions,
+    name: str,
+    snapshots: dict[int, Callable[[], Inspection]],
+) -> Inspection:
+    bare = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's adapters are inside it
+    if not hasattr(bare, "get_output_embeddings") or bare.get_output_embeddings() is None:
+        raise InputError(f"This model is a {type(bare).__name__}. Give one that predicts the next token.")
+    ids = _token_ids(tokenizer, text, options)
+    _check_length(bare, len(ids))
+    check_ids_fit(model, max(ids))
+    check_causal(model)
+
+    inputs, spell, special = torch.tensor(ids, device=model.device), token_namer(tokenizer), special_tokens(tokenizer)
+    with inference(model):
+        with eager_attention(bare), recording(bare) as recorded:
+            logits = model(input_ids=inputs[None], use_cache=False)[0][0]  # (T, V)
+        check_finite(float(logits.sum(dtype=torch.float32)))
+        if len(logits) != len(ids):
+            raise InputError("This model adds virtual tokens to the text, which inspect cannot show.")
+        # The last layer's lens is the model's own prediction. If it were not, every layer's would be wrong.
+        error = (lens_logits(bare, recorded.streams[-1][0]) - logits).abs().max()
+        if error > LENS_TOLERANCE * logits.abs().max() or any(weights is None for weights in recorded.attention):
+            raise unknown_layout(bare)
+        lens = [_likeliest(lens_logits(bare, stream[0]), options.top, spell) for stream in recorded.streams[:-1]]
+    next_tokens = _likeliest(logits, options.top, spell)
+
+    # As in `logprobs`: a start token is given, and any other first token costs a uniform guess.
+    first = 0.0 if ids[0] in special or ids[0] == start_token_id(tokenizer) else math.log(vocabulary_size(model))
+    nats = [first, *token_losses(logits[:-1], inputs[1:]).tolist()]
+    texts = token_texts(tokenizer, lambda token: "" if token in special else spell(token), ids, text)
+    return Inspection(
+        name=name,
+        facts=model_facts(bare),
+        ids=ids,
+        tokens=[special.get(token, piece) for token, piece in zip(ids, texts, strict=True)],
+        names=list(map(spell, ids)),
+        is_special=[token in special for token in ids],
+        surprise=[each / math.log(2) for each in nats],
+        next_tokens=next_tokens,
+        attention=torch.cat([weights.float().cpu() for weights in recorded.attention]),
+        lens=[*lens, next_tokens],
+        _snapshots=snapshots,
+    )
+
+
+def _token_ids(tokenizer: PreTrainedTokenizerBase, text: str, options: InspectOptions) -> list[int]:
+    check_lossless(tokenizer, [text])
+    if options.chat:
+        if not tokenizer.chat_template:
+            raise InputError("This model has no chat template, so it has not learnt to reply. Leave out --chat.")
+        return ChatFormat(tokenizer).prompt_ids([Message("user", text)])
+    ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    if not options.no_start_token and (start := start_token_id(tokenizer)) is not None:
+        return [start, *ids]
+    if not ids:
+        raise InputError("The text is empty, and no start token comes before it. Give some text.")
+    return ids
+
+
+def _check_length(model: Any, tokens: int) -> None:
+    config = model.config.get_text_config()
+    heads = config.num_hidden_layers * getattr(config, "num_attention_heads", 1)
+    most, window = min(MOST_TOKENS, math.isqrt(MOST_ATTENTION_WEIGHTS // heads)), window_size(model)
+    if tokens > min(most, window):
+        limit = f"this model's window is {window:,}" if window <= most else f"inspect takes {most:,} for this model"
+        raise InputError(f"The text takes {tokens:,} tokens, counting any start token, and {limit}. Shorten it.")
+
+
+def _likeliest(logits: Tensor, count: int, spell: Callable[[int], str]) -> list[list[Prediction]]:
+    probabilities, ids = logits.float().softmax(dim=-1).topk(min(count, logits.shape[-1]))  # each (T, count)
+    rows = zip(ids.tolist(), probabilities.tolist(), strict=True)
+    return [list(map(Prediction, map(spell, tokens), values)) for tokens, values in rows]
