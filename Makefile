@@ -8,13 +8,13 @@ OLDEST_TRANSFORMERS := 5.24.0
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # The core is all but the tests of other programs, of packaging, of the verdict and of the importer's search.
 NOT_CORE := ecosystem/test_libraries.py evaluation/test_verdict.py exporting/test_gguf.py importing
-NOT_CORE += test_install.py test_scripts.py
+NOT_CORE += inspecting/test_pages.py test_install.py test_scripts.py
 CORE := $(NOT_CORE:%=--ignore=tests/%)
 
 # Two test processes with a thread each are faster than one with two.
 test test-oldest test-lowest test-windows: export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-oldest test-lowest test-windows conformance lint
+.PHONY: demo test test-oldest test-lowest test-windows conformance lint web-runtime
 
 demo: $(VENV)/installed
 	$(BIN)/tinygpt train --demo --out demo --overwrite
@@ -45,6 +45,12 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The playground's JavaScript libraries, for its tests and its benchmark.
+export WEB_RUNTIME ?= $(abspath $(VENV)/web)
+web-runtime: $(VENV)/installed
+	npm install --silent --no-save --no-package-lock --ignore-scripts --prefix "$(WEB_RUNTIME)" \
+		$$($(BIN)/python -c "from hf_tinygpt.exporting.formats.web_runtime import REQUIREMENTS; print(*REQUIREMENTS)")
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

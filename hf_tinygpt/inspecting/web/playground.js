@@ -2,6 +2,7 @@
 
 const LONGEST_PROMPT = 20000; // characters
 const SLOW_MOTION_MILLISECONDS = 450;
+const DRAW_MILLISECONDS = 60; // while it writes; drawing every frame takes more CPU than a tiny model does
 const IS_CHAT = DATA.tokenizer.chat !== null;
 
 /** Asks the worker to do the jobs in worker/jobs.js, one after another. */
@@ -114,12 +115,12 @@ function draw() {
   });
 }
 
-let frameRequest = 0;
+let drawTimer = null;
 function drawSoon() {
-  frameRequest ||= requestAnimationFrame(() => {
-    frameRequest = 0;
+  drawTimer ??= setTimeout(() => {
+    drawTimer = null;
     draw();
-  });
+  }, DRAW_MILLISECONDS);
 }
 
 function setTokens(tokens) {

@@ -71,7 +71,7 @@ const headerCell = (scope, ...children) => element("th", { scope }, ...children)
 
 /** Scroll a box, and not the page, until one of its children shows. */
 function reveal(box, child) {
-  const [top, bottom] = [child.offsetTop - 8, child.offsetTop + child.offsetHeight + 8];
+  const [top, bottom] = [child.offsetTop - 5, child.offsetTop + child.offsetHeight + 5];
   box.scrollTop = clamp(box.scrollTop, bottom - box.clientHeight, top);
 }
 
@@ -157,7 +157,7 @@ class Views {
     const rows = guesses.map((guess) => {
       const bars = element("span", {}, withLevel(element("span", { class: "bar" }), guess.probability));
       const share = element("span", { class: "share" }, percent(guess.probability, 1));
-      const row = element(onPick ? "button" : "div", {}, nameTag(guess.name), bars, share);
+      const row = element(onPick ? "button" : "div", {}, nameTag(guess.name), share, bars);
       if (isAltered) {
         bars.append(withLevel(element("span", { class: "bar drawn" }), guess.chance));
         row.title = `With your settings: ${percent(guess.chance, 1)}`;
