@@ -26,7 +26,6 @@ HELD = {
     "onnx": _HELD_BY_ALL | {"qk_norm", "partial_rotary_factor"},
     "import": _HELD_BY_ALL,
 }
-HELD["html"] = HELD["onnx"]  # a page runs that graph
 
 
 def unheld_fields(config: TinyGPTConfig, target: str) -> list[str]:

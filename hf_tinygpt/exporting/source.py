@@ -127,13 +127,13 @@ def open_source(given: ModelSource, tokenizer: PreTrainedTokenizerBase | None, o
     else:
         model, card = given, CardFacts(origin="It was exported from a model in memory by hf_tinygpt.")
         _check_class(model)
-        name = model.name_or_path
+        name = model.name_or_path or ""
     if tokenizer is not None:
         check_ids_fit(model, embedding_rows(tokenizer) - 1)
         if not fits_digest(tokenizer.get_vocab(), getattr(model, "tokenizer_digest", None)):
             say("Warning: the tokenizer given is not the one that this model was saved with.")
     config = copy.deepcopy(model.config) if isinstance(model, TinyGPTForCausalLM) else _gpt2_switches(model.config)
-    check_fields(config, options.format)
+    check_fields(config, "onnx" if options.format == "html" else options.format)  # a page runs that graph
     settings = _settings(model, tokenizer)
     if any(weight.dtype != torch.float32 or not weight.is_cpu for weight in model.parameters()):
         model = assemble(type(model), model.config, model.state_dict())

@@ -3,8 +3,7 @@
 import functools
 import math
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +19,10 @@ from ..data.tokenizer import start_token_id
 from ..evaluation.evaluate import check_finite
 from ..evaluation.logprobs import token_texts
 from ..evaluation.scoring import token_losses
-from ..inference.loading import (
-    ModelSource,
-    check_causal,
-    check_ids_fit,
-    inference,
-    open_model,
-    vocabulary_size,
-    window_size,
-)
+from ..inference.loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size, window_size
 from ..publishing.card import public_name
 from ..runtime.errors import InputError
-from ..storage.layout import PRIVATE, SNAPSHOTS
+from ..storage.layout import PRIVATE, SNAPSHOTS, snapshots_in
 from .names import special_tokens, token_namer
 from .options import InspectOptions
 from .page import model_facts
@@ -58,15 +49,10 @@ def inspect(
     check_unicode(text, "The text")
     is_named = isinstance(model, str | os.PathLike)
     name = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
-    kept = _snapshot_folders(Path(name)) if is_named else {}
+    kept = snapshots_in(Path(name, PRIVATE, SNAPSHOTS).absolute()) if is_named else {}
     later = {step: functools.partial(inspect, folder, text, **keywords) for step, folder in kept.items()}
     opened, tokenizer = open_model(model, tokenizer, options.device)
     return _inspect(opened, tokenizer, text, options, public_name(name) if name else "model", later)
-
-
-def _snapshot_folders(run: Path) -> dict[int, Path]:
-    found = (re.fullmatch("step-([0-9]+)", folder.name) for folder in (run / PRIVATE / SNAPSHOTS).glob("step-*"))
-    return dict(sorted((int(each[1]), run.absolute() / PRIVATE / SNAPSHOTS / each[0]) for each in found if each))
 
 
 def _inspect(
@@ -75,7 +61,7 @@ def _inspect(
     text: str,
     options: InspectOptions,
     name: str,
-    snapshots: dict[int, Callable[[], Inspection]],
+    snapshots: Mapping[int, Callable[[], Inspection]],
 ) -> Inspection:
     bare = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's adapters are inside it
     if not hasattr(bare, "get_output_embeddings") or bare.get_output_embeddings() is None:
@@ -83,7 +69,6 @@ def _inspect(
     ids = _token_ids(tokenizer, text, options)
     _check_length(bare, len(ids))
     check_ids_fit(model, max(ids))
-    check_causal(model)
 
     inputs, spell, special = torch.tensor(ids, device=model.device), token_namer(tokenizer), special_tokens(tokenizer)
     with inference(model):
@@ -98,6 +83,9 @@ def _inspect(
             raise unknown_layout(bare)
         lens = [_likeliest(lens_logits(bare, stream[0]), options.top, spell) for stream in recorded.streams[:-1]]
     next_tokens = _likeliest(logits, options.top, spell)
+    attention = torch.cat([weights.float().cpu() for weights in recorded.attention])
+    if attention[:, :, 0, 1:].any():  # the first token looks at later ones
+        raise unknown_layout(bare)
 
     # As in `logprobs`: a start token is given, and any other first token costs a uniform guess.
     first = 0.0 if ids[0] in special or ids[0] == start_token_id(tokenizer) else math.log(vocabulary_size(model))
@@ -112,7 +100,7 @@ def _inspect(
         is_special=[token in special for token in ids],
         surprise=[each / math.log(2) for each in nats],
         next_tokens=next_tokens,
-        attention=torch.cat([weights.float().cpu() for weights in recorded.attention]),
+        attention=attention,
         lens=[*lens, next_tokens],
         _snapshots=snapshots,
     )

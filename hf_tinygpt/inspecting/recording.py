@@ -64,5 +64,5 @@ def lens_logits(model: Any, stream: Tensor) -> Tensor:
 def unknown_layout(model: Any) -> InputError:
     return InputError(
         f"inspect cannot follow this {type(model).__name__}. It reads our models, and stock models that are built like "
-        "GPT-2 or Llama: a list of blocks with one attention each, a final norm and a linear head."
+        "GPT-2 or Llama: a list of blocks with one causal attention each, a final norm and a linear head."
     )

@@ -5,7 +5,7 @@ import functools
 import html
 import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Inspection:
     next_tokens: list[list[Prediction]]  # after each token, the likeliest first
     attention: Tensor  # (layers, heads, tokens, tokens); a row is how one token weighs those up to it
     lens: list[list[list[Prediction]]]  # `next_tokens` as each layer's output would give them
-    _snapshots: dict[int, Callable[[], "Inspection"]]
+    _snapshots: Mapping[int, Callable[[], "Inspection"]]
 
     @functools.cached_property
     def snapshots(self) -> dict[int, "Inspection"]:

@@ -29,7 +29,6 @@ EXCERPTS = "excerpts.json"
 REPORT = "report.html"
 LOCK = "lock"
 CACHE = "cache"
-SNAPSHOTS = "snapshots"
 UNFINISHED = "unfinished"
 SNAPSHOTS = "snapshots"
 

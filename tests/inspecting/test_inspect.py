@@ -17,9 +17,9 @@ from exporting.cases import bare_characters, bpe, characters, gpt2_style, model_
 from hf_tinygpt import InputError, TinyGPTModel
 from hf_tinygpt.data.chat_format import CHAT_TEMPLATE
 from hf_tinygpt.data.tokenizer import END_OF_TEXT
-from hf_tinygpt.exporting.formats import to_html
+from hf_tinygpt.exporting.formats.web_runtime import REQUIREMENTS
 from hf_tinygpt.inspecting import result
-from support import PRESETS, TINY, randomize, tiny_model, word_tokenizer
+from support import PRESETS, ROOT, TINY, randomize, tiny_model, word_tokenizer
 
 WORDS, IDS = "w5 w9 w33 w5 w9", [1, 5, 9, 33, 5, 9]
 SWITCHES = [
@@ -128,7 +128,9 @@ def test_the_model_is_left_as_it_was(make):
 def test_adapters_and_the_users_hooks_take_effect():
     model = tiny_model(tie_word_embeddings=False)
     plain = inspect_words(model)
-    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(target_modules=["qkv_proj", "lm_head"], init_lora_weights=False))
+    adapted = get_peft_model(
+        copy.deepcopy(model), LoraConfig(target_modules=["qkv_proj", "lm_head"], init_lora_weights=False)
+    )
     seen, merged = inspect_words(adapted), inspect_words(copy.deepcopy(adapted).merge_and_unload())
     torch.testing.assert_close(seen.attention, merged.attention, atol=1e-4, rtol=0)
     assert not torch.allclose(seen.attention, plain.attention, atol=1e-2)
@@ -219,6 +221,9 @@ def test_snapshots_come_in_order_and_are_thinned_to_fit(tmp_path, monkeypatch, c
 
 
 def test_an_export_that_cannot_be_a_page_is_refused(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    from hf_tinygpt.exporting.formats import to_html
+
     def refusal(out="page.html", **options):
         with pytest.raises(InputError) as error:
             hf_tinygpt.export(
@@ -246,3 +251,7 @@ def test_a_real_gpt2():
     seen = hf_tinygpt.inspect("distilbert/distilgpt2", "“I am the President of the United")
     assert seen.tokens[:5] == [END_OF_TEXT, "", "“", "I", " am"]
     assert (seen.next_tokens[-1][0].token, seen.attention.shape) == (" States", (6, 12, 10, 10))
+
+
+def test_the_manual_names_the_pinned_runtime():
+    assert " ".join(REQUIREMENTS) in (ROOT / "docs" / "playground.md").read_text(encoding="utf-8")

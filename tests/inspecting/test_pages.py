@@ -23,7 +23,9 @@ from transformers import (
 import hf_tinygpt
 from exporting.cases import AWKWARD, bpe, characters, gpt2_style
 from hf_tinygpt.data.chat_format import CHAT_TEMPLATE, HISTORY_KEY
+from hf_tinygpt.data.store import Text
 from hf_tinygpt.data.tokenizer import END_OF_TEXT
+from hf_tinygpt.data.words import train_words
 from hf_tinygpt.exporting.formats import to_html
 from hf_tinygpt.exporting.formats.web_runtime import LIBRARIES
 from hf_tinygpt.exporting.formats.web_tokenizer import describe_tokenizer
@@ -105,9 +107,7 @@ def random_model(tokenizer):
 
 
 def hostile_words():
-    tokenizer = word_tokenizer()
-    tokenizer.add_tokens([HOSTILE])
-    return tokenizer
+    return train_words(Text.of([" ".join([*(f"w{number}" for number in range(1, 60)), HOSTILE])]))
 
 
 def do(page, action, *arguments):
@@ -197,9 +197,10 @@ def assert_splits_as_python(page, tokenizer):
         bpe,
         lambda: gpt2_style(eos_token=END_OF_TEXT),
         word_tokenizer,
+        hostile_words,
         pytest.param(lambda: AutoTokenizer.from_pretrained("distilbert/distilgpt2"), marks=pytest.mark.network),
     ],
-    ids=["bpe", "gpt2-style", "words", "gpt2"],
+    ids=["bpe", "gpt2-style", "other-words", "words", "gpt2"],
 )
 def test_words_are_cut_at_the_same_places(make, english):
     assert_splits_as_python(english[0], make())
@@ -347,7 +348,7 @@ def test_from_the_cdn_with_hostile_text(browser, export, tmp_path):
             route.abort()
 
     with opened(browser, file, answer) as page:
-        assert_same_as_python(page, model, tokenizer, [f"w5\x85w6\r\n {HOSTILE}"], ["w5 w9"])
+        assert_same_as_python(page, model, tokenizer, [f" w5\tw6\r\n\n {HOSTILE} "], ["w9 w1"])
         do(page, "fill", "#prompt", "w5 stranger")
         assert '"stranger"' in page.inner_text("#problem")
         do(page, "fill", "#prompt", f"w5 {HOSTILE}")

@@ -24,7 +24,8 @@ function show(index, wanted) {
     heads,
     first: 0,
     ...mapRange(position, tokens.length),
-    weight: (layer, head, from, to) => attention[(layer * heads + head) * triangle(tokens.length) + triangle(from) + to] / 255,
+    weight: (layer, head, from, to) =>
+      attention[(layer * heads + head) * triangle(tokens.length) + triangle(from) + to] / 255,
     lens: (layer, at) => asGuesses(lens[layer][at]),
   });
 }

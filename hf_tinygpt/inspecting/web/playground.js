@@ -215,7 +215,12 @@ async function readPrompt() {
 
 async function sendMessage() {
   const [history, asked] = [conversation(), { role: "user", content: typedText().trim() }];
-  const tokens = await engine.ask("readChat", { system: byId("system").value, history, asked, length: settings().length });
+  const tokens = await engine.ask("readChat", {
+    system: byId("system").value,
+    history,
+    asked,
+    length: settings().length,
+  });
   state.messages = [...history, asked];
   byId("prompt").value = "";
   setPrompt(tokens);
@@ -232,7 +237,7 @@ function drawTokens(count) {
 /** As `generate` does, let the model choose how the prompt's end is cut into tokens. */
 async function heal() {
   const { prompt, tokens } = state;
-  if (IS_CHAT || tokens.length !== prompt.length || !tokens.at(-1).prompt) return;
+  if (IS_CHAT || !DATA.tokenizer.heals || tokens.length !== prompt.length || !tokens.at(-1).prompt) return;
   const healed = await engine.ask("heal", { text: typedText(), ids: idsOf(prompt), settings: settings() });
   const isTyped = (token, at) => at < healed.length - 1 || token.id === prompt[at]?.id;
   replaceTokens(healed.map((token, at) => ({ ...token, prompt: isTyped(token, at) })));
@@ -260,7 +265,10 @@ async function write() {
     pace = `, at ${Math.round((1000 * count) / (performance.now() - began)).toLocaleString("en")} a second`;
   }
   state.isWriting = false;
-  say(`Wrote ${count.toLocaleString("en")} token${count === 1 ? "" : "s"}${pace}.${hasEnded() ? " It ended there." : ""}`);
+  if (hasEnded()) state.position--; // the token after which it chose to end
+  say(
+    `Wrote ${count.toLocaleString("en")} token${count === 1 ? "" : "s"}${pace}.${hasEnded() ? " It ended there." : ""}`,
+  );
   await look();
 }
 
@@ -359,7 +367,10 @@ async function start() {
     files.graph = embedded("graph").buffer;
     const request = { files, model: DATA.model, tokenizer: DATA.tokenizer };
     if (!(await engine.ask("load", request, null, Object.values(files)))) {
-      report("warning", "On a test sentence, this browser cuts text into other tokens than Python does, so results may differ.");
+      report(
+        "warning",
+        "On a test sentence, this browser cuts text into other tokens than Python does, so results may differ.",
+      );
     }
   } catch (error) {
     say("");

@@ -6,6 +6,7 @@
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const MAP_TOKENS = 12;
+const SHORT_TOKENS = 48; // such a text is set larger
 const LENS_TOKENS = 4;
 const MOST_SURPRISE = 12; // bits, at which the scale ends
 const MOST_HEADS_BESIDE_MAP = 4;
@@ -57,7 +58,8 @@ function nameTag(name) {
 function textTag(token, attributes) {
   const text = token.special ? "" : token.text.replace(HIDDEN, (each) => ("\n\t".includes(each) ? each : sign(each)));
   const node = element("span", attributes, text);
-  if (!text) node.dataset.mark = token.special ? token.name : token.name.replaceAll("\\x", "");
+  if (!text)
+    node.dataset.mark = token.special ? token.name : "…"; // part of a character
   else if (text.startsWith("\n")) node.dataset.mark = SIGNS["\n"];
   return node;
 }
@@ -95,7 +97,14 @@ class Views {
     });
     box.addEventListener("keydown", (event) => {
       const forward = getComputedStyle(box).direction === "rtl" ? -1 : 1;
-      const moves = { ArrowRight: forward, ArrowLeft: -forward, ArrowDown: 10, ArrowUp: -10, End: Infinity, Home: -Infinity };
+      const moves = {
+        ArrowRight: forward,
+        ArrowLeft: -forward,
+        ArrowDown: 10,
+        ArrowUp: -10,
+        End: Infinity,
+        Home: -Infinity,
+      };
       if (!(event.key in moves) || event.altKey || event.metaKey || !this.tokens.length) return;
       event.preventDefault();
       onChoose(clamp(this.position + moves[event.key], 0, this.tokens.length - 1));
@@ -120,6 +129,7 @@ class Views {
       box.append(textTag(tokens[at], attributes));
       this.showSurprise(at);
     }
+    box.classList.toggle("short", tokens.length <= SHORT_TOKENS);
     const [before, chosen] = [box.children[this.position], box.children[position]];
     before?.classList.remove("chosen");
     before?.removeAttribute("aria-selected");
@@ -141,6 +151,8 @@ class Views {
     const token = this.tokens[this.position];
     if (!token) return byId("chosen").replaceChildren();
     const facts = [` is token ${this.position + 1} of ${this.tokens.length}, with id ${token.id}.`];
+    if (!token.special && /\\x[89a-f]/.test(token.name) && token.text !== token.name)
+      facts.push(" It holds part of a character.");
     if (token.bits != null) {
       facts.push(` The model gave it ${percent(2 ** -token.bits, 1)}: a surprise of ${token.bits.toFixed(1)} bits.`);
     } else if (this.position === 0) {
@@ -169,7 +181,10 @@ class Views {
     });
     list.replaceChildren(...rows);
     rows[focused]?.firstChild.focus({ preventScroll: true });
-    const rest = Math.max(0, guesses.reduce((left, guess) => left - guess.probability, 1));
+    const rest = Math.max(
+      0,
+      guesses.reduce((left, guess) => left - guess.probability, 1),
+    );
     const outlined = list.querySelector(".actual") ? " The outlined one comes next in the text." : "";
     byId("rest").textContent = `All other tokens share ${percent(rest, 1)}.${outlined}`;
     byId("next-legend").hidden = !isAltered;
@@ -214,7 +229,12 @@ class Views {
     table.replaceChildren(
       element("tr", {}, element("td"), ...range(0, heads).map((head) => headerCell("col", `Head ${head + 1}`))),
       ...range(0, layers).map((layer) =>
-        element("tr", {}, headerCell("row", `Layer ${layer + 1}`), ...range(0, heads).map((head) => headCell(layer, head))),
+        element(
+          "tr",
+          {},
+          headerCell("row", `Layer ${layer + 1}`),
+          ...range(0, heads).map((head) => headCell(layer, head)),
+        ),
       ),
     );
     if (takesFocus) table.querySelector('[aria-pressed="true"]').focus();
@@ -245,8 +265,14 @@ class Views {
         ...shown.map((to) => (to <= from ? square(weight(from, to)) : element("td"))),
       ),
     );
-    const labels = [...(start > first ? [element("span", {}, "all earlier")] : []), ...shown.map((at) => nameTag(tokens[at].name))];
-    byId("map").replaceChildren(...rows, element("tr", {}, element("td"), ...labels.map((label) => headerCell("col", label))));
+    const labels = [
+      ...(start > first ? [element("span", {}, "all earlier")] : []),
+      ...shown.map((at) => nameTag(tokens[at].name)),
+    ];
+    byId("map").replaceChildren(
+      ...rows,
+      element("tr", {}, element("td"), ...labels.map((label) => headerCell("col", label))),
+    );
   }
 
   showLens() {
@@ -254,11 +280,13 @@ class Views {
     const shown = range(Math.max(start, position + 1 - LENS_TOKENS), position + 1);
     const role = (at) => ({ class: at === position ? "chosen" : at < position - 2 ? "earlier far" : "earlier" });
     const guessCell = (layer, at) => {
-      const cells = lens(layer, at).slice(0, at === position ? 3 : 1).map(({ name, probability }) => {
-        const node = cell("div", name, probability);
-        node.classList.toggle("final", name === lens(layers - 1, at)[0].name);
-        return node;
-      });
+      const cells = lens(layer, at)
+        .slice(0, at === position ? 3 : 1)
+        .map(({ name, probability }) => {
+          const node = cell("div", name, probability);
+          node.classList.toggle("final", name === lens(layers - 1, at)[0].name);
+          return node;
+        });
       return element("td", role(at), ...cells);
     };
     const heading = (at) => element("th", { scope: "col", ...role(at) }, nameTag(tokens[at].name));

@@ -47,7 +47,10 @@ function ways(text, prompt, ids) {
 async function healed(model, text, prompt, ids, settings) {
   if (!prompt || !text.decode(ids).endsWith(prompt.at(-1))) return ids;
   const banned = new Set(model.suppressed.filter((id) => id !== ids.at(-1)));
-  const all = ways(text, prompt, ids).map(({ stem, last }) => ({ stem, last: [...last].filter((id) => !banned.has(id)) }));
+  const all = ways(text, prompt, ids).map(({ stem, last }) => ({
+    stem,
+    last: [...last].filter((id) => !banned.has(id)),
+  }));
   if (all.flatMap(({ last }) => last).length < 2) return ids;
 
   const common = Math.min(...all.map(({ stem }) => sharedLength(stem, all[0].stem)));

@@ -39,7 +39,11 @@ class Model {
     const known = Math.min(sharedLength(ids, this.cached), ids.length - Math.max(1, watched));
     const fresh = ids.length - known;
     const integers = (length, value, ...rows) =>
-      new this.Tensor("int64", BigInt64Array.from({ length }, (_, at) => BigInt(value(at))), [...rows, length]);
+      new this.Tensor(
+        "int64",
+        BigInt64Array.from({ length }, (_, at) => BigInt(value(at))),
+        [...rows, length],
+      );
     const inputs = {
       input_ids: integers(fresh, (at) => ids[known + at], 1),
       attention_mask: new this.Tensor("int64", new BigInt64Array(ids.length).fill(1n), [1, ids.length]),

@@ -39,7 +39,11 @@ function chances(logits, { temperature, top_k, top_p, min_p }) {
   const shares = softmax(logits.map((logit) => logit / temperature));
   let least = min_p * shares[best];
   if (top_k || top_p < 1) {
-    const sorted = shares.slice().sort().reverse().subarray(0, top_k || shares.length);
+    const sorted = shares
+      .slice()
+      .sort()
+      .reverse()
+      .subarray(0, top_k || shares.length);
     const wanted = top_p * sorted.reduce((sum, share) => sum + share);
     let [count, sum] = [0, 0];
     while (count < sorted.length && sum < wanted) sum += sorted[count++];

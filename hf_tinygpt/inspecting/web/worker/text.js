@@ -42,7 +42,10 @@ class Text {
     };
     if (!isLost(text)) return;
     const parts = this.tokenizer.tokenizer.model.type === "WordLevel" ? text.split(/\s+/) : [...text];
-    const lost = [...new Set(parts)].filter(isLost).slice(0, 20).map((part) => JSON.stringify(part));
+    const lost = [...new Set(parts)]
+      .filter(isLost)
+      .slice(0, 20)
+      .map((part) => JSON.stringify(part));
     throw new Error(`This model has no token for ${lost.join(" ") || "part of this text"}. Change the text.`);
   }
 
@@ -70,7 +73,8 @@ class Text {
   /** What the model continues to answer the last message: `ChatFormat.prompt_ids`. */
   chatIds(messages) {
     const markers = [...this.special].map((id) => this.names[id]);
-    const unmarked = (content) => markers.reduce((text, each) => text.split(each).join(each[0] + BREAK + each.slice(1)), content);
+    const unmarked = (content) =>
+      markers.reduce((text, each) => text.split(each).join(each[0] + BREAK + each.slice(1)), content);
     const text = this.template.render({
       ...this.chat.variables,
       messages: messages.map(({ role, content }) => ({ role, content: unmarked(content) })),
