@@ -195,7 +195,7 @@ class Views {
 
   /**
    * Attention and the lens. `first` is the first position in the model's window, and `start` and `stop` are the map's.
-   * For a position in the map, `weight(layer, head, position, earlier)` is attention and `lens(layer, position)` guesses.
+   * For a position in the map, `weight(layer, head, from, to)` gives attention and `lens(layer, position)` guesses.
    */
   showDetail(detail) {
     this.detail = { ...detail, tokens: this.tokens, position: this.position };

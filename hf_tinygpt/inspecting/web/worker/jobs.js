@@ -68,7 +68,7 @@ const JOBS = {
     }
   },
 
-  /** The next token after `position`, and attention and the lens from `start` up to `stop`, as far as the window goes. */
+  /** The next token after `position`, and attention and the lens from `start` up to `stop`, inside the window. */
   async look({ ids, position, start: wanted, stop, settings }) {
     const first = stop - model.inView(stop);
     const start = Math.max(wanted, first);

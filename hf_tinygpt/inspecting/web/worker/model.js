@@ -34,7 +34,7 @@ class Model {
     return this.logits;
   }
 
-  /** Run the graph on what the cache lacks of `ids`. Its outputs include attention and the lens for the last `watched`. */
+  /** Run the graph on what the cache lacks of `ids`. It also gives attention and the lens for the last `watched`. */
   async run(ids, watched) {
     const known = Math.min(sharedLength(ids, this.cached), ids.length - Math.max(1, watched));
     const fresh = ids.length - known;
