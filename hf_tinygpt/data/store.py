@@ -20,7 +20,7 @@ BLOCK_BYTES = 2**20
 IN_MEMORY_BYTES = 2**25
 SHUFFLED_BYTES = 2**24
 SAMPLE_PIECE = 20_000
-LONGEST_WORD = 256  # bytes; a sample cuts no shorter word in two
+LONGEST_WORD = 256  # bytes; a sample cuts no shorter word in two, unless it is tiny
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 Span = tuple[int, int]  # offsets in the stored bytes
@@ -187,7 +187,7 @@ class Text:
         ahead = self.read(offset, 4)
         return min(self.stored, offset + len(ahead) - len(ahead.lstrip(_CONTINUATION_BYTES)))
 
-    def word_boundary(self, offset: int, reach: int = LONGEST_WORD) -> int:
+    def word_boundary(self, offset: int, reach: int) -> int:
         """The first start of a word or a document within `reach` bytes of `offset`, or else of a character."""
         found = re.search(b"[ \t\n\xff]", self.read(offset - 1, reach + 2)) if offset else None
         return offset + found.start() if found else self.boundary(offset)
@@ -212,12 +212,12 @@ class Text:
     def _spread(self, limit: int) -> Iterator[Span]:
         pieces = max(8, math.ceil(limit / SAMPLE_PIECE))
         size = math.ceil(self.stored * (limit / self.length) / pieces)
-        end = taken = 0
+        end, taken, reach = 0, 0, min(LONGEST_WORD, size // 8)
         for index in range(pieces):
-            start = max(end, self.word_boundary(index * self.stored // pieces))
+            start = max(end, self.word_boundary(index * self.stored // pieces, reach))
             if start > end and (cut := self.read(start, size).find(END)) >= 0:
                 start += cut + 1
-            end = self.word_boundary(start + max(0, (index + 1) * size - taken))
+            end = self.word_boundary(start + max(0, (index + 1) * size - taken), reach)
             earliest = max(start, end - size // 2)
             around, target = self.read(earliest, end - earliest + size // 2), end - earliest
             if end < self.stored and (cuts := {around.rfind(END, 0, target), around.find(END, target)} - {-1}):

@@ -19,7 +19,7 @@ from ..data.tokenizer import start_token_id
 from ..evaluation.evaluate import check_finite
 from ..evaluation.logprobs import token_texts
 from ..evaluation.scoring import token_losses
-from ..inference.loading import ModelSource, check_ids_fit, inference, open_model, vocabulary_size, window_size
+from ..inference.loading import ModelSource, check_ids_fit, inference, open_model, window_size
 from ..publishing.card import public_name
 from ..runtime.errors import InputError
 from ..storage.layout import PRIVATE, SNAPSHOTS, snapshots_in
@@ -39,9 +39,8 @@ def inspect(
 ) -> Inspection:
     """The tokens of `text`, what the model predicts after each, its attention, and the logit lens.
 
-    `model` is a folder, a Hub id, or a model object given with its `tokenizer`, which is left as it was. As in
-    `logprobs`, a start token comes before the text. The other keywords are the command's options: `top`, `chat`,
-    `no_start_token` and `device`.
+    `model` is a folder, a Hub id, or a model object given with its `tokenizer`, which is left as it was. The other
+    keywords are the command's options: `top`, `chat`, `start_token` and `device`.
     """
     options = InspectOptions.from_keywords(keywords)
     if not isinstance(text, str):
@@ -87,9 +86,7 @@ def _inspect(
     if attention[:, :, 0, 1:].any():  # the first token looks at later ones
         raise unknown_layout(bare)
 
-    # As in `logprobs`: a start token is given, and any other first token costs a uniform guess.
-    first = 0.0 if ids[0] in special or ids[0] == start_token_id(tokenizer) else math.log(vocabulary_size(model))
-    nats = [first, *token_losses(logits[:-1], inputs[1:]).tolist()]
+    nats = [0.0, *token_losses(logits[:-1], inputs[1:]).tolist()]  # nothing predicts the first token
     texts = token_texts(tokenizer, lambda token: "" if token in special else spell(token), ids, text)
     return Inspection(
         name=name,
@@ -112,11 +109,12 @@ def _token_ids(tokenizer: PreTrainedTokenizerBase, text: str, options: InspectOp
         if not tokenizer.chat_template:
             raise InputError("This model has no chat template, so it has not learnt to reply. Leave out --chat.")
         return ChatFormat(tokenizer).prompt_ids([Message("user", text)])
-    ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-    if not options.no_start_token and (start := start_token_id(tokenizer)) is not None:
+    ids, start = tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"], start_token_id(tokenizer)
+    if (options.start_token or not ids) and ids[:1] != [start]:
+        if start is None:
+            fix = "Leave out --start-token." if ids else "The text is empty: give some."
+            raise InputError(f"This model has no start token. {fix}")
         return [start, *ids]
-    if not ids:
-        raise InputError("The text is empty, and no start token comes before it. Give some text.")
     return ids
 
 

@@ -35,10 +35,10 @@ class Inspection:
     name: str  # of the model
     facts: str  # its sizes
     ids: list[int]
-    tokens: list[str]  # after a start token, they join to the text; a character of several goes with the last of them
+    tokens: list[str]  # they join to the text; a character of several goes with the last of them
     names: list[str]  # of the same tokens, each alone: part of a character is written as bytes
     is_special: list[bool]
-    surprise: list[float]  # of each token, in bits; 0 for a start token
+    surprise: list[float]  # of each token, in bits; 0 for the first, which is given
     next_tokens: list[list[Prediction]]  # after each token, the likeliest first
     attention: Tensor  # (layers, heads, tokens, tokens); a row is how one token weighs those up to it
     lens: list[list[list[Prediction]]]  # `next_tokens` as each layer's output would give them
@@ -54,10 +54,8 @@ class Inspection:
         shown = [_quoted(token or name) for token, name in zip(self.tokens, self.names, strict=True)]
         width = max(map(_columns, [*shown, "Token"]))
         lines = [f"{'Token':{width}}  Surprise   Likeliest next"]
-        for token, bits, (best, *_), is_special in zip(
-            shown, self.surprise, self.next_tokens, self.is_special, strict=True
-        ):
-            cost = "given" if is_special and not bits else f"{bits:.1f} bits"
+        for at, (token, bits, (best, *_)) in enumerate(zip(shown, self.surprise, self.next_tokens, strict=True)):
+            cost = f"{bits:.1f} bits" if at else "given"
             padding = " " * (width - _columns(token))
             lines.append(f"{token}{padding} {cost:>9}   {best.probability:6.1%} {_quoted(best.token)}")
         last = [(_quoted(token), probability) for token, probability in self.next_tokens[-1]]

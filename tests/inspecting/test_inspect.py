@@ -21,7 +21,7 @@ from hf_tinygpt.exporting.formats.web_runtime import REQUIREMENTS
 from hf_tinygpt.inspecting import result
 from support import PRESETS, ROOT, TINY, randomize, tiny_model, word_tokenizer
 
-WORDS, IDS = "w5 w9 w33 w5 w9", [1, 5, 9, 33, 5, 9]
+WORDS, IDS = "w5 w9 w33 w5 w9", [5, 9, 33, 5, 9]
 SWITCHES = [
     {"norm_placement": "post"},
     {"final_norm": False},
@@ -60,9 +60,9 @@ def test_it_gives_what_the_forward_computes(case):
 
     model.set_attn_implementation("eager")
     output = model(ids, output_attentions=True)
-    assert (seen.ids, seen.tokens) == (IDS, ["<eos>", "w5", " w9", " w33", " w5", " w9"])
+    assert (seen.ids, seen.tokens) == (IDS, ["w5", " w9", " w33", " w5", " w9"])
     torch.testing.assert_close(seen.attention, torch.cat(output.attentions))
-    assert seen.attention.shape == (2, 4, 6, 6)
+    assert seen.attention.shape == (2, 4, 5, 5)
     assert_predicts(seen.next_tokens, output.logits[0])
     assert (len(seen.lens), seen.lens[-1]) == (2, seen.next_tokens)
     # The first layer's lens is what the model gives without its second layer.
@@ -82,12 +82,13 @@ def test_it_gives_what_the_forward_computes(case):
 def test_tokens_and_surprise_are_those_of_logprobs(make, text):
     tokenizer = make()
     model = model_for(tokenizer, max_position_embeddings=64, vocab_size=len(tokenizer) + 2)
-    seen = hf_tinygpt.inspect(model, text, tokenizer=tokenizer, top=100)
+    start = tokenizer.eos_token is not None
+    seen = hf_tinygpt.inspect(model, text, tokenizer=tokenizer, top=100, start_token=start)
     [scored] = hf_tinygpt.logprobs(model, [text], tokenizer=tokenizer)
-    start = int(tokenizer.eos_token is not None)
     assert seen.tokens == [END_OF_TEXT] * start + scored.tokens
     assert "".join(seen.tokens[start:]) == text
-    assert seen.surprise == pytest.approx([0] * start + [-each / math.log(2) for each in scored.logprobs], abs=1e-4)
+    predicted = scored.logprobs if start else scored.logprobs[1:]
+    assert seen.surprise == pytest.approx([0, *(-each / math.log(2) for each in predicted)], abs=1e-4)
     guessed = {token for layer in seen.lens for row in layer for token, _ in row}
     assert all(guessed)
     assert not re.search("[ĠĊâĢľ\ufffd]|<0x", "".join([*guessed, *seen.names]))
@@ -95,12 +96,12 @@ def test_tokens_and_surprise_are_those_of_logprobs(make, text):
 
 def test_part_of_a_character_is_named_by_its_bytes():
     for tokenizer in (bpe(), characters()):
-        seen = hf_tinygpt.inspect(model_for(tokenizer), "🙂", tokenizer=tokenizer, no_start_token=True)
+        seen = hf_tinygpt.inspect(model_for(tokenizer), "🙂", tokenizer=tokenizer)
         assert (seen.tokens, seen.names) == (["", "", "", "🙂"], [r"\xf0", r"\x9f", r"\x99", r"\x82"])
 
 
-def test_without_a_start_token_it_sees_what_generate_sees(trained):
-    seen = hf_tinygpt.inspect(trained.out, "The king", no_start_token=True)
+def test_it_sees_what_generate_sees(trained):
+    seen = hf_tinygpt.inspect(trained.out, "The king")
     written = hf_tinygpt.generate(trained.out, "The king", temperature=0, max_new_tokens=1, no_healing=True)
     assert "".join(seen.tokens) + seen.next_tokens[-1][0].token == written
 
@@ -142,9 +143,9 @@ def test_adapters_and_the_users_hooks_take_effect():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: inspect_words(tiny_model(), "w5 " * 32), "33 tokens, counting any start token, and .* window is 32"),
-        (lambda: inspect_words(tiny_model(max_position_embeddings=4096), "w5 " * 2048), "inspect takes 2,048"),
-        (lambda: inspect_words(tiny_model(), "", no_start_token=True), "The text is empty"),
+        (lambda: inspect_words(tiny_model(), "w5 " * 33), "33 tokens, counting any start token, and .* window is 32"),
+        (lambda: inspect_words(tiny_model(max_position_embeddings=4096), "w5 " * 2049), "inspect takes 2,048"),
+        (lambda: hf_tinygpt.inspect(tiny_model(), "", tokenizer=bare_characters("ab")), "The text is empty"),
         (lambda: inspect_words(tiny_model(), ["w5"]), "must be one string"),
         (lambda: inspect_words(tiny_model(), "w5 stranger"), "drops or alters|stranger"),
         (lambda: inspect_words(tiny_model(), chat=True), "no chat template"),
@@ -249,8 +250,8 @@ def test_an_export_that_cannot_be_a_page_is_refused(tmp_path, monkeypatch):
 @pytest.mark.network
 def test_a_real_gpt2():
     seen = hf_tinygpt.inspect("distilbert/distilgpt2", "“I am the President of the United")
-    assert seen.tokens[:5] == [END_OF_TEXT, "", "“", "I", " am"]
-    assert (seen.next_tokens[-1][0].token, seen.attention.shape) == (" States", (6, 12, 10, 10))
+    assert seen.tokens[:4] == ["", "“", "I", " am"]
+    assert (seen.next_tokens[-1][0].token, seen.attention.shape) == (" States", (6, 12, 9, 9))
 
 
 def test_the_manual_names_the_pinned_runtime():

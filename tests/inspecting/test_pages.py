@@ -227,7 +227,7 @@ def assert_views_show(page, seen, position):
 def test_the_playgrounds_views_are_those_of_inspect(english):
     page, model, tokenizer = english
     text = "The king sold the map by the river.\nOld Anna lost a lantern in the rain"
-    seen = hf_tinygpt.inspect(model, text, tokenizer=tokenizer, no_start_token=True)
+    seen = hf_tinygpt.inspect(model, text, tokenizer=tokenizer)
     do(page, "fill", "#prompt", text)
     assert page.locator("#tokens span").all_text_contents() == seen.tokens
     assert_views_show(page, seen, len(seen.ids) - 1)
