@@ -1,6 +1,7 @@
 """Train a sweep's runs side by side: in processes of our own, or on the user's executor."""
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -153,6 +154,7 @@ def _follow_parent(parent: int) -> None:
                 time.sleep(0.2)
         os._exit(1)
 
+    gc.freeze()  # collections would keep walking the libraries' objects
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leave behind
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

@@ -18,12 +18,12 @@ SHAPES = (
     Shape(3, 96, 16, 64, min_steps=3000, min_given_steps=5000),
     Shape(4, 128, 16, 128, min_steps=5000, min_given_steps=20_000),
 )
-HEAD_SIZE = 16
+HEAD_SIZE = 8  # with half as many heads, one seed in four never learnt sums with a one-digit number
 # Its answers are in fixed places, which fast rotation and biases let a head find. Nothing is gained by copying.
 SWITCHES: dict[str, Any] = {
     "attention_bias": True,
     "rope_theta": 100.0,
-    "attention_scale": 0.5,  # twice the usual for its heads; attention then sharpens hundreds of steps sooner
+    "attention_scale": 0.5,  # above the usual, so that attention sharpens hundreds of steps sooner
     "embedding_scale": 1.0,
     "tie_word_embeddings": False,
 }
