@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -205,3 +206,18 @@ def test_the_import_benchmark_ends_in_a_verified_model(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["benchmark", "--sizes", "1M"])
     benchmark_import.main()
     assert "| 1M | verified |" in capsys.readouterr().out
+
+
+def test_the_worked_experiments_draw_their_plots(book, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text(book.read_text()[:5000])
+    for script, arguments in [
+        ("norm_placement", ["short.txt", "--steps", "1", "--seeds", "1", "--jobs", "1"]),
+        ("arithmetic", ["addition", "--budget", "1s"]),
+        ("arithmetic", ["grokking", "--budget", "2"]),
+    ]:
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(ROOT / "scripts" / "experiments" / f"{script}.py"), run_name="__main__")
+    assert sorted(file.parent.name for file in tmp_path.glob("*/plot.png")) == ["addition", "grokking", "norms"]
+    printed = capsys.readouterr().out
+    assert (printed.count(" post "), printed.count("exact match, decoding greedily")) == (3, 2)
