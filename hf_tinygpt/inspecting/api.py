@@ -22,6 +22,7 @@ from ..evaluation.scoring import token_losses
 from ..inference.loading import ModelSource, check_ids_fit, inference, open_model, window_size
 from ..publishing.card import public_name
 from ..runtime.errors import InputError
+from ..runtime.terminal import say
 from ..storage.layout import PRIVATE, SNAPSHOTS, snapshots_in
 from .names import special_tokens, token_namer
 from .options import InspectOptions
@@ -40,17 +41,24 @@ def inspect(
     """The tokens of `text`, what the model predicts after each, its attention, and the logit lens.
 
     `model` is a folder, a Hub id, or a model object given with its `tokenizer`, which is left as it was. The other
-    keywords are the command's options: `top`, `chat`, `start_token` and `device`.
+    keywords are the command's options: `top`, `chat`, `reply`, `start_token` and `device`.
     """
     options = InspectOptions.from_keywords(keywords)
     if not isinstance(text, str):
         raise InputError(f"The text is a {type(text).__name__}; it must be one string.")
     check_unicode(text, "The text")
+    check_unicode(options.reply or "", "The reply")
     is_named = isinstance(model, str | os.PathLike)
     name = os.path.expanduser(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
     kept = snapshots_in(Path(name, PRIVATE, SNAPSHOTS).absolute()) if is_named else {}
-    later = {step: functools.partial(inspect, folder, text, **keywords) for step, folder in kept.items()}
+
+    def inspect_snapshot(folder: Path) -> Inspection:
+        return _inspect(*open_model(folder, None, options.device), text, options, folder.name, {})
+
+    later = {step: functools.partial(inspect_snapshot, folder) for step, folder in kept.items()}
     opened, tokenizer = open_model(model, tokenizer, options.device)
+    if tokenizer.chat_template and not options.chat:
+        say("Note: this model learnt to reply to messages, and the text is read as it is. For a message, add --chat.")
     return _inspect(opened, tokenizer, text, options, public_name(name) if name else "model", later)
 
 
@@ -65,7 +73,9 @@ def _inspect(
     bare = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's adapters are inside it
     if not hasattr(bare, "get_output_embeddings") or bare.get_output_embeddings() is None:
         raise InputError(f"This model is a {type(bare).__name__}. Give one that predicts the next token.")
-    ids = _token_ids(tokenizer, text, options)
+    ids, given = (
+        _chat_ids(tokenizer, text, options.reply or "") if options.chat else (_ids(tokenizer, text, options), 1)
+    )
     _check_length(bare, len(ids))
     check_ids_fit(model, max(ids))
 
@@ -86,7 +96,7 @@ def _inspect(
     if attention[:, :, 0, 1:].any():  # the first token looks at later ones
         raise unknown_layout(bare)
 
-    nats = [0.0, *token_losses(logits[:-1], inputs[1:]).tolist()]  # nothing predicts the first token
+    nats = [0.0] * given + token_losses(logits[:-1], inputs[1:]).tolist()[given - 1 :]
     texts = token_texts(tokenizer, lambda token: "" if token in special else spell(token), ids, text)
     return Inspection(
         name=name,
@@ -95,6 +105,7 @@ def _inspect(
         tokens=[special.get(token, piece) for token, piece in zip(ids, texts, strict=True)],
         names=list(map(spell, ids)),
         is_special=[token in special for token in ids],
+        given=given,
         surprise=[each / math.log(2) for each in nats],
         next_tokens=next_tokens,
         attention=attention,
@@ -103,12 +114,18 @@ def _inspect(
     )
 
 
-def _token_ids(tokenizer: PreTrainedTokenizerBase, text: str, options: InspectOptions) -> list[int]:
+def _chat_ids(tokenizer: PreTrainedTokenizerBase, message: str, reply: str) -> tuple[list[int], int]:
+    """The ids, and how many are the prompt's. Training does not predict those, so their surprise means nothing."""
+    if not tokenizer.chat_template:
+        raise InputError("This model has no chat template, so it has not learnt to reply. Leave out --chat.")
+    check_lossless(tokenizer, [message, reply])
+    prompt = ChatFormat(tokenizer).prompt_ids([Message("user", message)])
+    replied = tokenizer(reply, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    return prompt + replied, len(prompt)
+
+
+def _ids(tokenizer: PreTrainedTokenizerBase, text: str, options: InspectOptions) -> list[int]:
     check_lossless(tokenizer, [text])
-    if options.chat:
-        if not tokenizer.chat_template:
-            raise InputError("This model has no chat template, so it has not learnt to reply. Leave out --chat.")
-        return ChatFormat(tokenizer).prompt_ids([Message("user", text)])
     ids, start = tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"], start_token_id(tokenizer)
     if (options.start_token or not ids) and ids[:1] != [start]:
         if start is None:

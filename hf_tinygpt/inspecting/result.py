@@ -38,7 +38,8 @@ class Inspection:
     tokens: list[str]  # they join to the text; a character of several goes with the last of them
     names: list[str]  # of the same tokens, each alone: part of a character is written as bytes
     is_special: list[bool]
-    surprise: list[float]  # of each token, in bits; 0 for the first, which is given
+    given: int  # how many tokens at the start are not predicted: the first, or a chat's whole prompt
+    surprise: list[float]  # of each token, in bits; 0 for those that are given
     next_tokens: list[list[Prediction]]  # after each token, the likeliest first
     attention: Tensor  # (layers, heads, tokens, tokens); a row is how one token weighs those up to it
     lens: list[list[list[Prediction]]]  # `next_tokens` as each layer's output would give them
@@ -55,7 +56,7 @@ class Inspection:
         width = max(map(_columns, [*shown, "Token"]))
         lines = [f"{'Token':{width}}  Surprise   Likeliest next"]
         for at, (token, bits, (best, *_)) in enumerate(zip(shown, self.surprise, self.next_tokens, strict=True)):
-            cost = f"{bits:.1f} bits" if at else "given"
+            cost = "given" if at < self.given else f"{bits:.1f} bits"
             padding = " " * (width - _columns(token))
             lines.append(f"{token}{padding} {cost:>9}   {best.probability:6.1%} {_quoted(best.token)}")
         last = [(_quoted(token), probability) for token, probability in self.next_tokens[-1]]
@@ -124,7 +125,8 @@ class Inspection:
             "layers": layers,
             "heads": heads,
             "tokens": [
-                {"id": token, "text": text, "name": name, "special": special, "bits": round(bits, 3) if at else None}
+                {"id": token, "text": text, "name": name, "special": special}
+                | ({"given": True} if at < self.given else {"bits": round(bits, 3)})
                 for at, (token, text, name, special, bits) in enumerate(columns)
             ],
             "next": rounded(self.next_tokens),

@@ -106,11 +106,23 @@ def test_it_sees_what_generate_sees(trained):
     assert "".join(seen.tokens) + seen.next_tokens[-1][0].token == written
 
 
-def test_chat_puts_the_text_in_the_template():
+def test_chat_puts_the_text_in_the_template_and_scores_only_the_reply(capsys):
     tokenizer = bpe()
     tokenizer.chat_template = CHAT_TEMPLATE
-    seen = hf_tinygpt.inspect(model_for(tokenizer), "Hi", tokenizer=tokenizer, chat=True)
-    assert "".join(seen.tokens) == f"{END_OF_TEXT}User:\nHi\nAssistant:\n"
+    model = model_for(tokenizer, max_position_embeddings=64)
+    asked = hf_tinygpt.inspect(model, "Hi", tokenizer=tokenizer, chat=True)
+    assert "".join(asked.tokens) == f"{END_OF_TEXT}User:\nHi\nAssistant:\n"
+    assert (asked.given, any(asked.surprise), "bits" in asked.summary()) == (len(asked.ids), False, False)
+
+    seen = hf_tinygpt.inspect(model, "Hi", tokenizer=tokenizer, chat=True, reply="4 6")
+    assert (seen.given, "".join(seen.tokens[seen.given :])) == (asked.given, "4 6")
+    ids = torch.tensor([seen.ids])
+    loss = model(ids, labels=ids.where(torch.arange(len(seen.ids)) >= seen.given, -100)).loss.item()
+    assert sum(seen.surprise) / (len(seen.ids) - seen.given) == pytest.approx(loss / math.log(2), abs=1e-4)
+
+    assert "--chat" not in capsys.readouterr().err
+    hf_tinygpt.inspect(model, "Hi", tokenizer=tokenizer)
+    assert "add --chat" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("make", [lambda: tiny_model("gpt2"), lambda: stock("gpt2")], ids=["ours", "stock"])
@@ -149,6 +161,7 @@ def test_adapters_and_the_users_hooks_take_effect():
         (lambda: inspect_words(tiny_model(), ["w5"]), "must be one string"),
         (lambda: inspect_words(tiny_model(), "w5 stranger"), "drops or alters|stranger"),
         (lambda: inspect_words(tiny_model(), chat=True), "no chat template"),
+        (lambda: inspect_words(tiny_model(), reply="w5"), "Add --chat"),
         (lambda: inspect_words(tiny_model(), top=0), "--top is 0"),
         (lambda: inspect_words(tiny_model(model_class=TinyGPTModel)), "predicts the next token"),
         (

@@ -177,18 +177,16 @@ def test_an_imported_model(browser, export, tmp_path):
         assert page.is_disabled("#write")
 
 
-def assert_splits_as_python(page, tokenizer):
-    """Gives the page's own code another tokenizer, which is quicker than a page for each."""
+def with_page_text(page, tokenizer, expression):
+    """Gives the page's own code another tokenizer, as `text`, which is quicker than a page for each."""
     run = """async ([code, tokenizer, texts]) => {
         const module = (text) => import(URL.createObjectURL(new Blob([text], {type: "text/javascript"})));
         const {Text} = await module(`let onmessage; ${DATA.worker} export {Text};`);
         const text = new Text(await module(code), null, JSON.parse(tokenizer));
-        return texts.map((each) => [text.encode(each), text.plain.pre_tokenizer(each)]);
-    }"""
+        return EXPRESSION;
+    }""".replace("EXPRESSION", expression)
     described = json.dumps(describe_tokenizer(tokenizer, 0))
-    got = page.evaluate(run, [LIBRARIES["tokenizers"].read(RUNTIME).decode(), described, TEXTS])
-    split = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str
-    assert got == [[python_ids(tokenizer, text), [word for word, _ in split(text)]] for text in TEXTS]
+    return page.evaluate(run, [LIBRARIES["tokenizers"].read(RUNTIME).decode(), described, TEXTS])
 
 
 @pytest.mark.parametrize(
@@ -203,7 +201,17 @@ def assert_splits_as_python(page, tokenizer):
     ids=["bpe", "gpt2-style", "other-words", "words", "gpt2"],
 )
 def test_words_are_cut_at_the_same_places(make, english):
-    assert_splits_as_python(english[0], make())
+    tokenizer = make()
+    got = with_page_text(english[0], tokenizer, "texts.map((it) => [text.encode(it), text.plain.pre_tokenizer(it)])")
+    split = tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str
+    assert got == [[python_ids(tokenizer, text), [word for word, _ in split(text)]] for text in TEXTS]
+
+
+def test_a_word_model_refuses_a_role_that_it_has_never_seen(english):
+    tokenizer = train_words(Text.of(["User: Assistant: w1"]))
+    assert with_page_text(english[0], tokenizer, "text.checkMessage({role: 'user', content: 'w1'})") is None
+    with pytest.raises(Exception, match='no token for "System:"'):
+        with_page_text(english[0], tokenizer, "text.checkMessage({role: 'system', content: 'w1'})")
 
 
 def shares(page, selector):
@@ -295,7 +303,9 @@ def test_stop_and_typing_interrupt_it(slow, english):
     assert page.text_content("#tokens") == "Nobody"
     page.uncheck("#slow")
     do(page, "fill", "#length", "0")
+    do(page, "fill", "#prompt", "The")
     assert page.inner_text("#problem").startswith("Length: ")
+    assert page.inner_text("#next-view .subject") == "The"  # the views still follow the text
     page.fill("#length", "5")
 
 
@@ -316,6 +326,7 @@ def test_a_chat_model_replies_as_in_python(browser, export):
             assert page.evaluate("idsOf(state.prompt)") == asked
         assert page.locator("#conversation p").all_text_contents() == [each.content for each in chat.messages]
         assert 1 < tokenizer.decode(asked).count("User:") < 4  # it saw some of the history, and not all
+        assert page.evaluate("state.tokens.map((token) => 'bits' in token)") == [False] * len(asked) + [True] * 3
         do(page, "click", "#reset")
         assert page.locator("#conversation p").count() == 0
     tokenizer.init_kwargs[HISTORY_KEY] = False
@@ -387,6 +398,9 @@ def test_the_page_of_inspect_moves_through_training(browser, tmp_path):
         page.press("#frame", "ArrowLeft")
         assert page.inner_text("#frame-label") == "Step 5"
         assert_views_show(page, seen.snapshots[5], 4)
+        assert page.inner_text("#frame-bits").startswith(f"{sum(seen.snapshots[5].surprise) / 17:.1f} bits")
+        page.goto(hf_tinygpt.inspect(run, "w3").save(tmp_path / "one.html").as_uri())  # so nothing is predicted
+        assert (page.inner_text("#frame-bits"), page.is_visible("#curve")) == ("", False)
 
     (tmp_path / "notebook.html").write_text(f'<meta charset="utf-8">{seen._repr_html_() * 2}', encoding="utf-8")
     with opened(browser, tmp_path / "notebook.html") as page:

@@ -33,7 +33,7 @@ def describe_tokenizer(tokenizer: PreTrainedTokenizerBase, rows: int) -> dict[st
         "names": list(map(token_namer(tokenizer), range(rows))),
         "special": list(special_tokens(tokenizer)),
         "chat": chat or None,
-        "heals": not is_word_tokenizer(tokenizer),
+        "isWords": is_word_tokenizer(tokenizer),
         # The page encodes this as it starts, and warns if its ids are others.
         "probe": {"text": text, "ids": tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"]},
     }

@@ -9,8 +9,10 @@ const asGuesses = (pairs) => pairs.map(([name, probability]) => ({ name, probabi
 const triangle = (rows) => (rows * (rows + 1)) / 2; // a head's weights are stored up to the diagonal, row by row
 let current = frames.length - 1;
 
+/** NaN if every token is given. */
 function meanSurprise({ tokens }) {
-  return tokens.reduce((sum, token) => sum + (token.bits ?? 0), 0) / Math.max(1, tokens.length - 1);
+  const predicted = tokens.filter((token) => !token.given);
+  return predicted.reduce((sum, token) => sum + token.bits, 0) / predicted.length;
 }
 
 function show(index, wanted) {
@@ -32,9 +34,10 @@ function show(index, wanted) {
 
 function showFrame(index) {
   show(index, views.position);
-  const [{ label }, bits] = [frames[index], `${meanSurprise(frames[index]).toFixed(1)} bits of surprise per token`];
+  const [{ label }, mean] = [frames[index], meanSurprise(frames[index])];
+  const bits = Number.isNaN(mean) ? "" : `${mean.toFixed(1)} bits of surprise per token`;
   byId("frame").value = index;
-  byId("frame").setAttribute("aria-valuetext", `${label}, ${bits}`);
+  byId("frame").setAttribute("aria-valuetext", bits ? `${label}, ${bits}` : label);
   byId("frame-label").textContent = label;
   byId("frame-bits").textContent = bits;
   [...byId("curve").children].forEach((bar, at) => bar.classList.toggle("current", at === index));
@@ -51,7 +54,8 @@ function showTraining() {
     pause();
     showFrame(index);
   };
-  const highest = Math.max(...frames.map(meanSurprise)) || 1;
+  const highest = Math.max(...frames.map(meanSurprise));
+  byId("curve").hidden = !highest;
   frames.forEach((frame, index) => {
     const bar = withLevel(element("div", { title: frame.label }), meanSurprise(frame) / highest);
     bar.addEventListener("click", () => goTo(index));

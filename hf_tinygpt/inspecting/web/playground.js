@@ -83,6 +83,16 @@ function settings() {
   };
 }
 
+/** The views go on following the text while a box holds a bad value. */
+function settingsToShow() {
+  try {
+    return settings();
+  } catch (error) {
+    report("problem", error.message);
+    return DATA.sampling;
+  }
+}
+
 /** The conversation, with the reply as far as it has been written. */
 function conversation() {
   const reply = state.tokens.slice(state.prompt.length).filter((token) => !token.special);
@@ -144,7 +154,7 @@ async function act(action) {
     state.isWriting = false;
     report("problem", error.message);
     say("");
-    draw();
+    await look().catch(() => {}); // or the views would be of an earlier text; the first error is the one to show
     document.body.setAttribute("aria-busy", "false");
   }
 }
@@ -155,7 +165,7 @@ async function lookInside() {
   const { position, tokens } = state;
   if (!tokens.length) return;
   const { start, stop } = mapRange(position, tokens.length, DATA.model.window);
-  const seen = await engine.ask("look", { ids: idsOf(tokens), position, start, stop, settings: settings() });
+  const seen = await engine.ask("look", { ids: idsOf(tokens), position, start, stop, settings: settingsToShow() });
   const { layers, heads } = DATA.model;
   const [rows, columns] = [stop - seen.start, stop - seen.first];
   views.showNext(seen.next, (guess) => act(() => pick(position, guess)));
@@ -174,7 +184,7 @@ async function lookInside() {
 async function look() {
   await lookInside();
   const { tokens } = state;
-  const positions = range(1, tokens.length).filter((at) => tokens[at].bits == null);
+  const positions = range(1, tokens.length).filter((at) => tokens[at].bits == null && !tokens[at].given);
   document.body.setAttribute("aria-busy", "false");
   await engine.ask("score", { ids: idsOf(tokens), positions }, ({ position, bits }) => {
     tokens[position].bits = bits;
@@ -191,8 +201,8 @@ function replaceTokens(tokens) {
 }
 
 function setPrompt(tokens) {
-  state.prompt = tokens.map((token) => ({ ...token, prompt: true }));
-  replaceTokens([...state.prompt]);
+  state.prompt = tokens.map((token) => ({ ...token, prompt: true, given: IS_CHAT }));
+  (IS_CHAT ? setTokens : replaceTokens)([...state.prompt]);
 }
 
 function typedText() {
@@ -237,7 +247,7 @@ function drawTokens(count) {
 /** As `generate` does, let the model choose how the prompt's end is cut into tokens. */
 async function heal() {
   const { prompt, tokens } = state;
-  if (IS_CHAT || !DATA.tokenizer.heals || tokens.length !== prompt.length || !tokens.at(-1).prompt) return;
+  if (IS_CHAT || DATA.tokenizer.isWords || tokens.length !== prompt.length || !tokens.at(-1).prompt) return;
   const healed = await engine.ask("heal", { text: typedText(), ids: idsOf(prompt), settings: settings() });
   const isTyped = (token, at) => at < healed.length - 1 || token.id === prompt[at]?.id;
   replaceTokens(healed.map((token, at) => ({ ...token, prompt: isTyped(token, at) })));
@@ -282,7 +292,6 @@ async function step() {
 /** Put a token of the user's choice after `position`, in place of all that followed. */
 async function pick(position, guess) {
   if (IS_CHAT && position + 1 < state.prompt.length) {
-    await look();
     throw new Error("Only the reply can be changed. Choose one of its tokens, or the last one before it.");
   }
   const kept = state.tokens.slice(0, position + 1);

@@ -1,7 +1,8 @@
 // The views that `inspect` and the playground share. Text reaches the page only as text, never as markup.
 //
-// A token is {id, text, name, special, bits, prompt}: `text` is its part of the running text, and `name` is how it
-// reads alone. A guess is {name, probability}, and in the playground also has an `id` and its `chance` of being drawn.
+// A token is {id, text, name, special, bits, given, prompt}: `text` is its part of the running text, and `name` is how
+// it reads alone. One that is `given`, as a chat's prompt is, has no surprise.
+// A guess is {name, probability}, and in the playground also has an `id` and its `chance` of being drawn.
 "use strict";
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
@@ -157,6 +158,8 @@ class Views {
       facts.push(` The model gave it ${percent(2 ** -token.bits, 1)}: a surprise of ${token.bits.toFixed(1)} bits.`);
     } else if (this.position === 0) {
       facts.push(token.special ? " It marks the start of a text." : " Nothing comes before it to predict it.");
+    } else if (token.given) {
+      facts.push(" It is given: a chat model learns to predict only its replies.");
     }
     byId("chosen").replaceChildren(nameTag(token.name), ...facts);
   }

@@ -34,7 +34,7 @@ const JOBS = {
   /** The model sees as many of the latest exchanges as leave room for its reply, as in `Chat`. */
   readChat({ system, history, asked, length }) {
     const opening = system ? [{ role: "system", content: system }] : [];
-    for (const { content } of [...opening, asked]) text.check(content);
+    for (const message of [...opening, asked]) text.checkMessage(message);
     let ids = text.chatIds([...opening, asked]);
     for (let start = history.length - 2; text.chat.remembers && start >= 0; start -= 2) {
       const longer = text.chatIds([...opening, ...history.slice(start), asked]);

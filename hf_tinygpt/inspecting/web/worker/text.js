@@ -4,7 +4,7 @@ const INCOMPLETE = "\ufffd"; // what part of a character decodes to
 const BREAK = "\0"; // marks where the tokenizer must not join characters
 
 class Text {
-  constructor({ Tokenizer }, jinja, { rules, names, special, chat }) {
+  constructor({ Tokenizer }, jinja, { rules, names, special, chat, isWords }) {
     const config = { clean_up_tokenization_spaces: false, unk_token: rules.model.unk_token };
     const ordinary = rules.added_tokens.filter((token) => !token.special);
     this.tokenizer = new Tokenizer(rules, config);
@@ -12,7 +12,7 @@ class Text {
     this.added = new Set(rules.added_tokens.map((token) => token.content));
     this.unknown = this.tokenizer.token_to_id(config.unk_token);
     this.special = new Set(special);
-    Object.assign(this, { names, chat, template: chat && new jinja.Template(chat.template) });
+    Object.assign(this, { names, chat, isWords, template: chat && new jinja.Template(chat.template) });
   }
 
   /** The tokens of a text, as the vocabulary spells them. */
@@ -47,6 +47,11 @@ class Text {
       .slice(0, 20)
       .map((part) => JSON.stringify(part));
     throw new Error(`This model has no token for ${lost.join(" ") || "part of this text"}. Change the text.`);
+  }
+
+  /** The same for a message. A word tokenizer may never have seen its role's heading either. */
+  checkMessage({ role, content }) {
+    this.check(this.isWords ? `${role[0].toUpperCase()}${role.slice(1)}: ${content}` : content);
   }
 
   /**
