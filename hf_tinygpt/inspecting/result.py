@@ -114,7 +114,8 @@ class Inspection:
         """One model's part of the page's data."""
 
         def rounded(rows: list[list[Prediction]], count: int | None = None) -> list[list[tuple[str, float]]]:
-            return [[(token, round(probability, 5)) for token, probability in row[:count]] for row in rows]
+            """Never to 0, which the page would show as impossible."""
+            return [[(token, max(round(share, 5), 1e-5)) for token, share in row[:count]] for row in rows]
 
         layers, heads, tokens, _ = self.attention.shape
         queries, keys = torch.tril_indices(tokens, tokens)

@@ -112,8 +112,12 @@ def write(source: Source, path: Path) -> ExportResult:
                 check_saved_tokenizer(path, source.tokenizer)
     check = Check.of(probe.logits, run_graph(file, source.config, probe))
 
-    unchecked = "gives no error, but untrained output," if source.config.position_embedding_type == "none" else None
-    beyond = "predicts the end of the text" if end_token is not None else unchecked or "raises an error"
+    if end_token is not None:
+        beyond = "predicts the end of the text"
+    elif source.config.position_embedding_type == "none":  # there is no table to run out of
+        beyond = "raises no error, but is untrained,"
+    else:
+        beyond = "raises an error"
     notes = source.notes(
         f"The graph {beyond} past {source.window:,} positions. To go on, give it the last {source.window:,} tokens "
         "and an empty cache."
