@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import pandas
 from matplotlib.figure import Figure
@@ -31,7 +32,14 @@ def grokking(out: Path, budget: str | None) -> hf_tinygpt.TrainResult:
         write_records(out / "seen.jsonl", pairs[:seen]),
         write_records(out / "unseen.jsonl", pairs[seen:]),
     )
-    settings = {"tokenizer": "word", "layers": 2, "width": 64, "batch_size": 128, "weight_decay": 0.1, "eval_every": 50}
+    settings: dict[str, Any] = {
+        "tokenizer": "word",
+        "layers": 2,
+        "width": 64,
+        "batch_size": 128,
+        "weight_decay": 0.1,
+        "eval_every": 50,
+    }
     return hf_tinygpt.train(training, val=held_out, out=out / "run", steps=int(budget or 4000), **settings)
 
 

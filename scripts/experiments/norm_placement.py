@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -18,7 +19,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     grid = {"norm_placement": ["pre", "post"], "lr": [0.005, 0.02, 0.08]}
-    size = {"layers": 4, "width": 64, "context": 128}
+    size: dict[str, Any] = {"layers": 4, "width": 64, "context": 128}
     result = hf_tinygpt.sweep(
         arguments.text,
         out=arguments.out,
