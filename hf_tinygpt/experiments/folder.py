@@ -27,6 +27,7 @@ class Journal:
     fixed: dict[str, Any] = field(default_factory=dict)  # the text's hash, and what was given for all runs
     varied: list[str] = field(default_factory=list)  # by any command so far
     held: dict[str, Any] = field(default_factory=dict)
+    overwriting: str = ""  # the grid of a command with --overwrite that has yet to end
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by folder: its identity, and why it diverged
 
     @classmethod
@@ -65,17 +66,22 @@ class ExperimentFolder:
         with writing_whole(self._file) as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, **vars(self.journal)}, indent=2).encode())
 
-    def go_on(self, fixed: dict[str, Any], varied: list[str], overwrite: bool) -> None:
-        """Take up an earlier sweep, if only the grid has changed."""
-        if overwrite or not self.journal.runs:
-            self._replaced = [self.runs / name for name in self.journal.runs]
-            self.journal = Journal(self.journal.job, fixed)
+    def go_on(self, fixed: dict[str, Any], varied: set[str], overwriting: str) -> None:
+        """Take up an earlier sweep, if only the grid has changed.
+
+        `overwriting` describes the grid under --overwrite. That starts anew, unless this same command was interrupted.
+        """
+        earlier = self.journal
+        if not earlier.runs or (overwriting and (earlier.overwriting, earlier.fixed) != (overwriting, fixed)):
+            self._replaced = [self.runs / name for name in earlier.runs]
+            self.journal = Journal(earlier.job, fixed, overwriting=overwriting)
         self.journal.varied = sorted({*self.journal.varied, *varied})
-        earlier, now = (
-            {name: value for name, value in each.items() if name not in self.journal.varied}
-            for each in (self.journal.fixed, fixed)
-        )
-        if changes := describe_changes(earlier, now):
+
+        def not_varied(values: dict[str, Any]) -> dict[str, Any]:
+            kept = {name: value for name, value in values.items() if name not in self.journal.varied}
+            return kept | ({"switches": not_varied(kept["switches"])} if "switches" in kept else {})
+
+        if changes := describe_changes(not_varied(self.journal.fixed), not_varied(fixed)):
             raise InputError(
                 f"--out {self.path} holds a sweep from another command: {changes}. Change only --vary or --seeds, "
                 "choose another folder, or add --overwrite to replace it."
@@ -90,6 +96,8 @@ class ExperimentFolder:
     def remove_replaced(self) -> None:
         for folder in self._replaced:
             shutil.rmtree(folder, ignore_errors=True)
+        for name in (layout.RESULTS, layout.REPORT) if self._replaced else ():  # they describe those runs
+            (self.path / name).unlink(missing_ok=True)
 
     def name_of(self, identity: dict[str, Any], label: dict[str, Any]) -> str:
         """The folder of the run with that identity. A new one is named after `label`."""

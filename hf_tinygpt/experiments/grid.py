@@ -4,14 +4,17 @@ import difflib
 import itertools
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, TypeVar
+
+from more_itertools import all_equal, map_reduce
 
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..runtime.errors import InputError
 from ..training.options import INITS, TrainOptions
 from ..training.output.best import AVERAGE_EVERY
 from ..training.plan.copying_start import DECIDING_FIELDS
-from ..training.plan.model_config import FIELD_OF_OPTION, read_switches
+from ..training.plan.model_config import FIELD_OF_OPTION, read_config_file, read_switches
 from ..training.plan.sizing import Plan, choose_heads
 from ..training.tokens.prepare import Tokens
 from .options import TRAIN_OPTIONS, SweepOptions, normal_value
@@ -38,13 +41,6 @@ class Grid:
         self.vary = {
             name: [normal_value(name, each) for each in values] for name, values in (options.vary or {}).items()
         }
-        fields = {*TinyGPTConfig.__annotations__, "rope_theta"}
-        for name in (name for name in self.vary if name not in TRAIN_OPTIONS):
-            if name not in fields:
-                nearest = difflib.get_close_matches(name, [*TRAIN_OPTIONS, *fields], n=1, cutoff=0)[0]
-                raise InputError(f"--vary {name} is no option of train, and no config field. The nearest is {nearest}.")
-            for value in self.vary[name]:
-                read_switches(TrainOptions(heads=1 if name == "num_key_value_heads" else None, set={name: value}))
         # A size has two names, such as width and hidden_size.
         self._values = {_OPTION_OF_FIELD.get(name, name): values for name, values in self.vary.items()}
         if len(self._values) < len(self.vary):
@@ -52,7 +48,25 @@ class Grid:
         given = {_OPTION_OF_FIELD.get(name, name) for name in (*self.fixed, *self.fixed.get("set", ()))}
         if both := given & self._values.keys() & FIELD_OF_OPTION.keys():
             raise InputError(f"{min(both)} is both given and varied. Leave one of them out.")
+        self._check_fields(may_have_heads=bool({"heads", "config"} & {*given, *self._values}))
+        in_files = (
+            name for file in self.vary.get("config", ()) for name in read_config_file(TrainOptions(config=file))
+        )
+        self.changing = {*self._values, *(_OPTION_OF_FIELD.get(name, name) for name in in_files)}  # between its runs
         self.settings = [dict(zip(self.vary, each, strict=True)) for each in itertools.product(*self.vary.values())]
+
+    def _check_fields(self, may_have_heads: bool) -> None:
+        fields = {*TinyGPTConfig.__annotations__, "rope_theta"}
+        for name in (name for name in self.vary if name not in TRAIN_OPTIONS):
+            if name not in fields:
+                nearest = difflib.get_close_matches(name, [*TRAIN_OPTIONS, *fields], n=1, cutoff=0)[0]
+                raise InputError(f"--vary {name} is no option of train, and no config field. The nearest is {nearest}.")
+            heads = 1 if name == "num_key_value_heads" and may_have_heads else None
+            try:
+                for value in self.vary[name]:
+                    read_switches(TrainOptions(heads=heads, set={name: value}))
+            except InputError as error:
+                raise InputError(str(error).replace("--set", "--vary")) from error
 
     def options_of(self, setting: Setting, held: Held) -> tuple[TrainOptions, dict[str, Any]]:
         """One run's options, and its other config fields. `held` fills in what is still open."""
@@ -60,6 +74,11 @@ class Grid:
         fields = self.fixed.get("set", {}) | {
             name: value for name, value in setting.items() if name not in TRAIN_OPTIONS
         }
+        # These apply to only some of the varied values, and the other runs do without.
+        if setting.get("tokenizer", "bpe") != "bpe":
+            keywords.pop("vocab_size", None)
+        if setting.get("lora") is False:
+            keywords.pop("lora_rank", None)
         options, switches = read_switches(TrainOptions.from_keywords(keywords | {"set": fields}))
         unused = () if options.tokenizer == "bpe" else ("vocab_size",)
         chosen = {name: value for name, value in held.items() if name not in unused}
@@ -72,8 +91,9 @@ class Grid:
         """
         is_new = "base" not in self.fixed | self.vary  # for a base, giving a learning rate chooses the optimizer
         left_open = ("layers", "width", "heads", "context", "batch_size", "weight_decay", "init", *["lr"] * is_new)
+        largest = ("steps", "time", "lora", "vocab_size", "max_characters")
         reference = {
-            name: max(values) if name in ("steps", "time", "lora") else "bpe" if "bpe" in values else values[0]
+            name: max(values) if name in largest else "bpe" if "bpe" in values else values[0]
             for name, values in self.vary.items()
             if name in TRAIN_OPTIONS and name not in left_open
         }
@@ -114,9 +134,9 @@ class Grid:
             }
         return {"width": multiple * math.ceil(width / multiple)} if multiple <= 2 * width else {}
 
-    def shared(self, held: Held) -> Held:
-        """What all runs have in common, given or chosen."""
-        options, _ = self.first_possible(lambda setting: self.options_of(setting, held))
+    def shared(self, runs: list[TrainOptions]) -> Held:
+        """What these runs have in common, given or chosen."""
         private = ("out", "overwrite", "quiet", "report_to", "license", "seed", "set", *self._values)
-        shared = {name: value for name, value in options.given().items() if name not in private}
+        values = map_reduce((each for run in runs for each in run.given().items()), itemgetter(0), itemgetter(1))
+        shared = {name: each[0] for name, each in values.items() if name not in private and all_equal(each)}
         return shared | self.fixed.get("set", {})

@@ -27,7 +27,7 @@ def plots(comparison: Comparison) -> Iterator[tuple[str, str, Figure]]:
     shown = [arm for arm in comparison.arms if any(trial.curve for trial in arm.finished)]
     best = f" These are the best {MOST_LINES} settings." if len(shown) > MOST_LINES else ""
     if shown := shown[:MOST_LINES]:
-        note = "A line is a setting's mean, and its band spans the seeds."
+        note = "A line is a setting's mean on a few batches of held-out text, and its band spans the seeds."
         yield "Loss", f"Lower is better. {note}{best}", curves(shown, "bits_per_byte")
         if comparison.has_matches and all(
             "exact_match" in row for arm in shown for each in arm.finished for row in each.curve
@@ -37,6 +37,8 @@ def plots(comparison: Comparison) -> Iterator[tuple[str, str, Figure]]:
     for name in comparison.varied:
         if len({write_value(arm.setting[name]) for arm in finished}) > 1:
             note = "A large mark is a setting's mean, and a small one is a seed."
+            if len({_without(arm, name) for arm in finished}) > MOST_LINES:
+                note += f" These are the best {MOST_LINES} lines."
             yield f"Against {name}", note, against(finished, name, comparison.metric)
 
 
@@ -66,8 +68,7 @@ def against(arms: list[Arm], name: str, metric: str) -> Figure:
     places = values if is_number else list(range(len(values)))
     lines: dict[str, list[tuple[Any, Arm]]] = {}
     for arm in arms:
-        others = Arm({key: value for key, value in arm.setting.items() if key != name}, [])
-        lines.setdefault(others.label, []).append((places[values.index(arm.setting[name])], arm))
+        lines.setdefault(_without(arm, name), []).append((places[values.index(arm.setting[name])], arm))
     for index, (label, points) in enumerate(itertools.islice(lines.items(), MOST_LINES)):
         points.sort(key=lambda point: point[0])
         style = _style(index)
@@ -80,6 +81,10 @@ def against(arms: list[Arm], name: str, metric: str) -> Figure:
         axes.set_xticks(places, [_plain(write_value(each)[-24:]) for each in values])
         axes.xaxis.set_minor_locator(NullLocator())
     return _finish(figure, axes, name, metric)
+
+
+def _without(arm: Arm, name: str) -> str:
+    return Arm({key: value for key, value in arm.setting.items() if key != name}, []).label
 
 
 def _style(index: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ..runtime.options import write_value
 from ..runtime.terminal import finding_line, printable, spreadsheet_text
 from ..storage import layout
 from ..storage.atomic import replacing
+from .fairness import other_records
 from .folder import ExperimentFolder
 from .trials import Arm, Trial, told_apart
 
@@ -30,7 +31,12 @@ class Comparison:
     def __init__(
         self, trials: list[Trial], varied: list[str], shared: dict[str, Any], unfair: list[str] | None = None
     ) -> None:
-        self.trials, self.varied, self.shared, self.unfair = trials, varied, shared, unfair or []
+        self.trials, self.varied, self.shared, self.unfair = (
+            trials,
+            varied,
+            shared,
+            other_records(trials) + (unfair or []),
+        )
         self.out: Path | None = None
         arms, matches = Arm.all_of(trials), [each.metrics.get("exact_match") for each in trials if each.metrics]
         self.has_matches = bool(matches) and None not in matches
@@ -38,6 +44,7 @@ class Comparison:
         self.metric = "exact_match" if self.has_matches and len(set(matches)) > 1 else "bits_per_byte"
         self.arms = sorted(arms, key=self._rank)  # the best first
         self._told_apart = told_apart(self.arms, self.metric)
+        self._has_spread = np.array([len(arm.finished) > 1 for arm in self.arms])
 
     def _rank(self, arm: Arm) -> tuple[float, ...]:
         """An arm that lost some runs comes last, since the mean of the rest flatters it."""
@@ -69,14 +76,19 @@ class Comparison:
             costs = [_shown(arm.mean("parameters"), ",.0f"), _shown(arm.mean("seconds"), ".1f")]
             values = ["-" if (value := arm.setting[name]) is None else write_value(value) for name in self.varied]
             rows.append([str(number), *values, *(_mean_and_spread(arm, each) for each in scores), *costs, runs])
-        noise = ["within noise of", *(_ranges(self._ties(index)) for index in range(len(self.arms)))]
-        has_seeds = len(self.arms) > 1 and any(len(arm.finished) > 1 for arm in self.arms)
-        return [[*row, last] for row, last in zip(rows, noise, strict=True)] if has_seeds else rows
+        if len(self.arms) == 1 or not self._has_spread.any():
+            return rows
+        noise = [
+            _ranges(self._ties(index)) if self._has_spread[index] else "unknown" if arm.finished else "-"
+            for index, arm in enumerate(self.arms)
+        ]
+        return [[*row, last] for row, last in zip(rows, ["within noise of", *noise], strict=True)]
 
     def _ties(self, index: int) -> list[int]:
         """The numbers of the other arms that the seeds cannot tell from this one."""
-        others = np.flatnonzero(~self._told_apart[index] & bool(self.arms[index].finished))
-        return [int(other) + 1 for other in others if other != index and self.arms[other].finished]
+        return [
+            int(other) + 1 for other in np.flatnonzero(~self._told_apart[index] & self._has_spread) if other != index
+        ]
 
     def findings(self) -> list[tuple[str, str]]:
         """In plain words, each under its heading."""
@@ -97,14 +109,14 @@ class Comparison:
             return found
         if len(best.finished) < 2:
             return [*found, ("Noise", "Unknown: with one seed, any of these differences may be luck. Run more seeds.")]
-        ties = self._ties(0)
-        if not ties:
-            lead = "Its difference from every other setting is beyond the seeds' noise."
-        else:
-            rest = " Its difference from the rest is beyond it." if len(ties) < len(others) else ""
-            rows = f"{'rows' if len(ties) > 1 else 'row'} {_ranges(ties)}"
-            lead = f"Its difference from {rows} is within the seeds' noise, so it may be luck.{rest}"
-        return [*found, ("Noise", f"{lead} The ± is the standard deviation over seeds.")]
+        ties, single = self._ties(0), [number for number, arm in enumerate(self.arms, 1) if len(arm.finished) == 1]
+        said = [f"Its difference from {_name_rows(ties)} is within the seeds' noise, so it may be luck."] * bool(ties)
+        said += [f"With one seed for {_name_rows(single)}, the noise there is unknown."] * bool(single)
+        if len(ties) + len(single) < len(others):
+            said.append(
+                f"Its difference from {'the rest' if said else 'every other setting'} is beyond the seeds' noise."
+            )
+        return [*found, ("Noise", " ".join([*said, "The ± is the standard deviation over seeds."]))]
 
     def __str__(self) -> str:
         rows = self.cells()
@@ -143,6 +155,10 @@ def _shown(value: float, style: str) -> str:
 def _mean_and_spread(arm: Arm, metric: str) -> str:
     style, spread = ".1%" if metric == "exact_match" else ".3f", arm.spread(metric)
     return _shown(arm.mean(metric), style) + ("" if math.isnan(spread) else f" ± {spread:{style}}")
+
+
+def _name_rows(numbers: list[int]) -> str:
+    return f"{'rows' if len(numbers) > 1 else 'row'} {_ranges(numbers)}"
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -1,6 +1,8 @@
 """`hf_tinygpt.sweep`: many plans over one set of tokens."""
 
+import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import Executor
@@ -19,6 +21,7 @@ from ..training.output.record import absolute_path, local_models, repeat_command
 from ..training.output.rerun import identify, is_done
 from ..training.run import open_run
 from .dataset import Dataset
+from .fairness import unequal, word_against_others
 from .folder import ExperimentFolder, open_folder
 from .grid import Grid, Setting
 from .options import SweepOptions
@@ -48,10 +51,14 @@ def sweep(
         planning = dataclasses.replace(first, out=str(folder.scratch.absolute()), threads=options.threads or 1)
         with open_run(planning, StoppedClock(first.seconds)) as run:
             this = _Sweep(options, grid, folder, Dataset(data, texts, run))
-            this.hold_choices(identify(first, this.dataset.record, {}) | switches)
+            this.hold_choices(identify(first, this.dataset.record, switches))
             this.plan_runs(is_local=executor is None)
-        this.train(executor)
-        comparison = Comparison(this.trials, list(grid.vary), grid.shared(folder.journal.held))
+        try:
+            this.train(executor)
+        except KeyboardInterrupt:
+            say("Stopped. The finished runs are kept, and the same command goes on.")
+            raise
+        comparison = Comparison(this.trials, list(grid.vary), this.shared, this.unfairness())
         comparison.write(folder)
     return comparison
 
@@ -61,13 +68,15 @@ class _Sweep:
         self.options, self.grid, self.folder, self.dataset = options, grid, folder, dataset
         self.tell = (lambda message: None) if options.quiet else say
         self.trials: list[Trial] = []
-        self.waiting: dict[Job, Trial] = {}
+        self.shared: dict[str, Any] = {}
+        self.waiting: dict[str, tuple[Job, list[Trial]]] = {}  # by folder; two settings may make the same run
         self.needs: list[Need] = []
 
     def hold_choices(self, fixed: dict[str, Any]) -> None:
         """`fixed` is what must be equal for this to be the same sweep as an earlier one in the folder."""
         self.tell(self.dataset.description)
-        self.folder.go_on(fixed, list(self.grid.vary), self.options.overwrite)
+        overwriting = json.dumps([self.grid.vary, self.options.seeds]) if self.options.overwrite else ""
+        self.folder.go_on(fixed, self.grid.changing, overwriting)
         earlier = self.folder.journal.held
 
         def choose(setting: Setting) -> dict[str, Any]:
@@ -76,7 +85,7 @@ class _Sweep:
             return self.grid.hold(plan, tokenized.tokens, reference, earlier)
 
         self.folder.journal.held = held = self.grid.first_possible(choose)
-        if earlier.get("init") not in (None, held.get("init")):
+        if earlier.get("init") not in (None, held.get("init")) and "init" not in self.grid.fixed | self.grid.vary:
             say(f"Warning: --init {earlier['init']} would not suit all of this grid, so the earlier runs are redone.")
 
     def plan_runs(self, is_local: bool) -> None:
@@ -95,16 +104,26 @@ class _Sweep:
             planned.append((trials, options, identify(options, self.dataset.record, switches), file))
         if not planned:
             raise InputError(self.trials[0].error)
+        self._check_named_files()
 
         self.folder.remove_replaced()
         threads = self.options.threads or held.get("threads") or choose_threads(self.needs, self.options.jobs, is_local)
         held["threads"] = threads
+        self.shared = self.grid.shared([dataclasses.replace(options, threads=threads) for _, options, *_ in planned])
         for trials, options, identity, file in planned:
             for trial, seed in zip(trials, self.grid.seeds, strict=True):
                 self._place(
                     trial, dataclasses.replace(options, seed=seed, threads=threads), identity | {"seed": seed}, file
                 )
         self.folder.save()
+
+    def _check_named_files(self) -> None:
+        """Refuse a varied file or model that no setting could use, as with a misspelt name."""
+        for name in ("config", "tokenizer", "base"):
+            for value in self.grid.vary.get(name, ()):
+                trials = [trial for trial in self.trials if trial.setting[name] == value]
+                if all(trial.error for trial in trials):
+                    raise InputError(f"No run could take --vary {name}={value}. {trials[0].error}")
 
     def _place(self, trial: Trial, options: TrainOptions, identity: dict[str, Any], tokens: Path) -> None:
         name = self.folder.name_of(identity, trial.setting | {"seed": trial.seed})
@@ -117,25 +136,40 @@ class _Sweep:
         trial.command = repeat_command(self.dataset.record["data"]["files"], options, processes=1)
         if reason := self.folder.journal.runs[name].get("diverged"):
             trial.end("diverged", reason)
-        elif is_done(OutputFolder(trial.folder), identity, overwrite=False):
-            trial.end("finished")
-        else:
-            self.waiting[Job(options, tokens)] = trial
+            return
+        with contextlib.suppress(InputError):  # a damaged folder: its job will say so, in that run's row
+            if is_done(OutputFolder(trial.folder), identity, overwrite=False):
+                trial.end("finished")
+                return
+        self.waiting.setdefault(name, (Job(options, tokens), []))[1].append(trial)
 
     def train(self, executor: Executor | None) -> None:
-        held, jobs = self.folder.journal.held, list(self.waiting)
+        held, trials_of = self.folder.journal.held, dict(self.waiting.values())
+        jobs = list(trials_of)
         device = self.dataset.run.processes.device
         slots = choose_slots(self.needs, self.options.jobs, self.options.threads or held["threads"], device)
         where = "on the executor" if executor else f"{min(len(slots), len(jobs))} at a time"
-        self.tell(f"Held:      {' '.join(write_setting(*each) for each in self.grid.shared(held).items())}")
+        self.tell(f"Held:      {' '.join(write_setting(*each) for each in self.shared.items())}")
         self.tell(f"Runs:      {len(self.trials):,}, of which {len(jobs):,} to train" + (f", {where}" if jobs else ""))
         layout = "Sweeping {percentage:3.0f}%|{bar:20}| run {n_fmt}/{total_fmt}, {remaining} left"
         with progress_bar(
             total=len(jobs), bar_format=layout, smoothing=0, disable=self.options.quiet or not jobs
         ) as bar:
             for job, (status, reason) in train_all(jobs, executor, slots):
-                self.waiting[job].end(status, reason)
+                folder = Path(str(job.options.out))
+                is_in_the_way = status == "refused" and (folder / "config.json").exists()  # as when it is damaged
+                for trial in trials_of[job]:
+                    trial.end(status, reason + " To redo only this run, delete its folder." * is_in_the_way)
                 if status == "diverged":  # it would do so again, whereas a refusal or a failure may pass
-                    self.folder.journal.runs[Path(str(job.options.out)).name]["diverged"] = reason
+                    self.folder.journal.runs[folder.name]["diverged"] = reason
                     self.folder.save()
                 bar.update()
+        self.folder.journal.overwriting = ""
+        self.folder.save()
+
+    def unfairness(self) -> list[str]:
+        """What differs between the runs although it was not named, and cannot be held."""
+        has_equal_steps = "steps" in self.grid.fixed
+        tokens = unequal(self.trials, "trained_tokens") if has_equal_steps else None
+        found = [f"In the same steps, they read different numbers of tokens: {tokens}."] if tokens else []
+        return found + word_against_others(self.grid.vary.get("tokenizer", ()))

@@ -1,5 +1,6 @@
 """One run of a comparison, and the runs of one setting together."""
 
+import contextlib
 import json
 import math
 from dataclasses import dataclass, field
@@ -36,9 +37,10 @@ class Trial:
     def read(self, folder: Path, record: dict[str, Any]) -> None:
         self.metrics, self.command = dict(record["metrics"]), record["command"]
         bits_per_nat = self.metrics["bits_per_byte"] / (self.metrics["loss"] or math.inf)
-        with (folder / layout.PRIVATE / layout.METRICS).open("rb") as lines:
+        # Without its log a run still has its scores, and is only left out of the curves.
+        with contextlib.suppress(OSError, ValueError), (folder / layout.PRIVATE / layout.METRICS).open("rb") as lines:
             rows = [json.loads(line) for line in lines if b'"validation_loss": ' in line]
-        self.curve = [row | {"bits_per_byte": row["validation_loss"] * bits_per_nat} for row in rows]
+            self.curve = [row | {"bits_per_byte": row["validation_loss"] * bits_per_nat} for row in rows]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -100,7 +100,8 @@ def train_all(jobs: list[Job], executor: Executor | None, slots: list[dict[str, 
         futures = {pool.submit(train_job, job): job for job in jobs}
         try:
             for future in as_completed(futures):
-                yield futures[future], _failure(error) if (error := future.exception()) else future.result()
+                error = CancelledError("The executor cancelled it.") if future.cancelled() else future.exception()
+                yield futures[future], _failure(error) if error else future.result()
         finally:
             for future in futures:
                 future.cancel()

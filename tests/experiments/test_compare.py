@@ -43,6 +43,21 @@ def test_seeds_are_one_setting_and_a_choice_that_followed_is_named(runs):
     assert "weight_decay (" in unfair
 
 
+def test_spelling_out_a_default_changes_no_setting(runs, tmp_path):
+    spelt = {"layers": 2, "lr": 0.02, "config": {"norm_placement": "pre"}, "seed": 1}
+    again = train(runs / "text.txt", out=tmp_path / "again", **SMALL | spelt).out
+    result = compare([runs / "plain", again])
+    assert (result.varied, result.unfair, len(result.arms)) == ([], [], 1)
+
+
+def test_seeds_stay_together_beside_a_repeated_run_and_a_model_with_no_record(runs, tmp_path):
+    shutil.copytree(runs / "plain", tmp_path / "again")
+    shutil.copytree(runs / "plain", tmp_path / "bare", ignore=shutil.ignore_patterns("_run"))
+    result = compare([runs / "plain", runs / "seed", tmp_path / "again", tmp_path / "bare"])
+    assert sorted(len(arm.trials) for arm in result.arms) == [1, 1, 2]
+    assert len(result.unfair) == 1
+
+
 def test_unequal_budgets_and_several_changes_at_once_are_named(runs):
     unfair = " ".join(compare([runs / "plain", runs / "longer"]).unfair)
     assert "from 4 to 8" in unfair
@@ -64,12 +79,13 @@ def test_models_without_a_record_and_of_an_earlier_release(runs, tmp_path):
     shutil.copytree(ROOT / "tests" / "training" / "finished-1", tmp_path / "old")
     result = compare([runs / "plain", tmp_path / "bare", tmp_path / "old"], out=tmp_path / "c")
     assert result.table.bits_per_byte[0] == result.table.bits_per_byte[1] != result.table.bits_per_byte[2]
-    assert any("has no record" in each for each in result.unfair)
+    assert any("no record" in each for each in result.unfair)
 
 
 def test_bad_input_is_refused(runs, tmp_path):
     for folders, out, message in [
         ([runs / "plain", runs / "plain"], tmp_path, "from 2 to 1,000 different runs"),
+        ([runs / "plain", None], tmp_path, "paths of model folders, not NoneType"),
         ([runs / "plain", tmp_path], tmp_path, "holds no model"),
         ([runs / "plain", runs / "seed"], runs / "lr", "already holds a run"),
     ]:

@@ -164,7 +164,9 @@ class InThisProcess(Executor):
         ({"vary": {"lr": []}}, "a list for each name"),
         ({"vary": {"time": ["60s", "1m"]}, "steps": None}, "twice"),
         ({"vary": {"norm_placement": ["pre", "sideways"]}}, "norm_placement='sideways'"),
-        ({"vary": {"eos_token_id": [1, 2]}}, "would do nothing"),
+        ({"vary": {"eos_token_id": [1, 2]}}, "--vary eos_token_id would do nothing"),
+        ({"vary": {"config": ["missing.json"]}}, "missing.json"),
+        ({"vary": {"tokenizer": ["char", "./missing"]}}, "No run could take --vary tokenizer=./missing"),
         ({"vary": {"seed": [1, 2]}}, "--seeds"),
         ({"vary": {"width": [16, 32]}}, "both given and varied"),
         ({"vary": {"hidden_size": [16, 32]}}, "both given and varied"),
@@ -198,6 +200,59 @@ def test_only_its_own_files_are_replaced(text, tmp_path, no_plots):
     )
     with pytest.raises(InputError, match="damaged"):
         sweep(text, out=out, overwrite=True, **SMALL)
+
+
+class StopsAtSecondRun(InThisProcess):
+    def submit(self, function, *arguments):
+        if self.count:
+            raise KeyboardInterrupt
+        return super().submit(function, *arguments)
+
+
+def test_an_interrupted_overwrite_goes_on_and_a_damaged_run_is_a_row(text, tmp_path, no_plots):
+    settings = SMALL | {"out": tmp_path / "s", "steps": 1, "seeds": 2}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(text, overwrite=True, executor=StopsAtSecondRun(), **settings)
+    for expected in (1, 2):  # once it has ended, it starts anew
+        first, second = runs_of(sweep(text, overwrite=True, executor=(counter := InThisProcess()), **settings))
+        assert counter.count == expected
+    (first / "_run" / "metrics.jsonl").unlink(), (second / "_run" / "run.json").unlink()
+    table = sweep(text, **settings).table
+    assert (list(table.status), "delete its folder" in table.error[1]) == (["finished", "refused"], True)
+
+
+def test_a_size_may_change_its_name_and_config_files_their_order(text, tmp_path, no_plots):
+    settings, files = SMALL | {"out": tmp_path / "s", "steps": 1}, [tmp_path / "a.json", tmp_path / "b.json"]
+    files[0].write_text('{"hidden_size": 32}'), files[1].write_text('{"hidden_size": 16, "mlp_bias": true}')
+    [run] = runs_of(sweep(text, init="random", **settings))
+    settings |= {"width": None, "init": "random"}
+    assert runs_of(sweep(text, vary={"hidden_size": [32]}, **settings)) == [run]
+    forward, backward = (sweep(text, vary={"config": each}, **settings) for each in (files, files[::-1]))
+    assert runs_of(forward) == runs_of(backward)[::-1]
+    assert (runs_of(forward)[0], "width" in forward.shared) == (run, False)
+
+
+def test_an_option_that_suits_only_some_values_is_left_out_of_the_others(text, tmp_path, no_plots):
+    vary, counter = {"tokenizer": ["word", "bpe"], "vocab_size": [280, 300]}, InThisProcess()
+    result = sweep(text, out=tmp_path / "s", vary=vary, executor=counter, **SMALL | {"steps": 1})
+    assert (list(result.table.status), counter.count) == (["finished"] * 4, 3)
+    [unfair] = result.unfair
+    assert "flatter the word tokenizer" in unfair
+
+
+def test_runs_that_read_or_were_scored_on_other_amounts_are_named(tmp_path, no_plots):
+    records = [{"prompt": f"Say {at}.", "completion": "abcdefgh " * (1 + at % 2 * 9)} for at in range(100)]
+    settings = SMALL | {"steps": 1, "context": None, "tokenizer": "char"}
+    result = sweep(texts=records, out=tmp_path / "s", vary={"context": [64, 256]}, **settings)
+    assert re.search("scored on different parts.*different numbers of tokens", " ".join(result.unfair))
+
+
+def test_each_seed_adds_its_own_rows_to_a_base(text, tmp_path, tinygpt, no_plots):
+    settings = SMALL | {"steps": 1}
+    [base] = runs_of(sweep(text, out=tmp_path / "base", tokenizer="char", **settings))
+    text.write_text(prose(8000).replace("k", "é"), encoding="utf-8")
+    last = sweep(text, out=tmp_path / "s", base=base, **settings | {"width": None, "seeds": 2}).trials[-1]
+    assert_repeats(last.command, last.folder, tinygpt)
 
 
 def test_a_sweep_inside_its_data_folder_does_not_read_itself(text, tmp_path, no_plots):
@@ -290,6 +345,8 @@ def test_the_table_says_which_differences_may_be_luck():
     lucky = [*arm_of("lucky", [1.0]), Trial({"x": "lucky"}, 1, "diverged", "NaN")]
     trials = lucky + arm_of("far", [3, 3.01, 3.02]) + arm_of("near", [2.01, 2.11, 2.21]) + arm_of("best", [2, 2.1, 2.2])
     comparison = Comparison(trials, ["x"], {})
-    assert [(row[1], row[-1]) for row in comparison.cells()[1:4]] == [("best", "2, 4"), ("near", "1, 4"), ("far", "4")]
-    assert "from rows 2, 4 is within the seeds' noise" in " ".join(str(comparison).split())
+    noise = [(row[1], row[-1]) for row in comparison.cells()[1:]]
+    assert noise == [("best", "2"), ("near", "1"), ("far", "-"), ("lucky", "unknown")]
+    said = dict(comparison.findings())["Noise"]
+    assert re.search("from row 2 is within the seeds' noise.* one seed for row 4.* the rest is beyond", said)
     assert "with one seed" in str(Comparison(arm_of("a", [1]) + arm_of("b", [2]), ["x"], {}))

@@ -71,6 +71,7 @@ class BaseModel:
         self.name, self.window, self.old_rows = name, window_size(self.model), embedding_rows(self.tokenizer)
         self.record = read_record(Path(name).expanduser()) if is_local(name) else {}
         self.is_used, self.digest = False, None if is_local(name) else _digest(self.model, self.tokenizer)
+        self.rows_seed: int | None = None  # of the added embedding rows
         check_ids_fit(self.model, self.old_rows - 1)
         if options.context and options.context > self.window:
             raise InputError(f"--context is {options.context}, and the base model's window is {self.window}. Lower it.")
@@ -166,7 +167,7 @@ class BaseModel:
         )
 
     def build(self, tokens: Tokens, plan: Plan, processes: Processes) -> PreTrainedModel:
-        if self.is_used:  # an earlier plan has trained these weights
+        if self.is_used or self.rows_seed not in (None, plan.seed):  # these weights are another plan's
             self.model, _ = open_model(self.name, None, "cpu")
             self._add_rows(plan.seed)
         model, self.is_used = self.model, True
@@ -188,6 +189,7 @@ class BaseModel:
     def _add_rows(self, seed: int) -> None:
         if embedding_rows(self.tokenizer) == self.old_rows:
             return
+        self.rows_seed = seed
         torch.default_generator.manual_seed(seed)
         with logging_errors_only(PreTrainedModel.__module__):  # it explains at length how new rows start
             self.model.resize_token_embeddings(self.old_rows)  # spare rows were never trained, so they go first

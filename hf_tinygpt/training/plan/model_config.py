@@ -34,7 +34,7 @@ _ROOMY = {"num_attention_heads": math.factorial(16), "head_dim": 2**10 * 3 * 5**
 
 def read_switches(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any]]:
     """The options with the sizes from `--config` and `--set` filled in, and the other fields of those two."""
-    in_file, given = _read_file(options), options.set or {}
+    in_file, given = read_config_file(options), options.set or {}
     # A dict may be a whole saved config too. Fields that were named one by one are never passed over.
     saved, asked = (in_file | given, {}) if "model_type" in given else (in_file, given)
     _check_agreement(options, saved, asked)
@@ -56,7 +56,7 @@ def read_switches(options: TrainOptions) -> tuple[TrainOptions, dict[str, Any]]:
         raise InputError(f"In {_source(options)}: {error}") from error
 
 
-def _read_file(options: TrainOptions) -> dict[str, Any]:
+def read_config_file(options: TrainOptions) -> dict[str, Any]:
     fields = read_json(Path(options.config), f"--config {options.config}") if options.config else {}
     if not isinstance(fields, dict):
         raise InputError(f'--config {options.config} must hold one JSON object, such as {{"hidden_act": "gelu"}}.')
