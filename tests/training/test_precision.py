@@ -55,10 +55,10 @@ def models():
     torch.manual_seed(0)
     stock = GPT2Config(vocab_size=61, n_embd=24, n_head=4, n_layer=2, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
     ours = [tiny_model(preset, **NO_DROPOUT) for preset in PRESETS]
-    return [*ours, tiny_model(num_key_value_heads=2), GPT2LMHeadModel(stock)]
+    return [*ours, tiny_model(num_key_value_heads=2), tiny_model(qk_norm=True), GPT2LMHeadModel(stock)]
 
 
-@pytest.mark.parametrize("model", models(), ids=[*PRESETS, "grouped", "stock"])
+@pytest.mark.parametrize("model", models(), ids=[*PRESETS, "grouped", "qk_norm", "stock"])
 @pytest.mark.parametrize("lengths", [(12, 12), (5, 12)])
 def test_a_step_in_bfloat16_has_nearly_the_gradient_of_float32(model, lengths):
     ids, mask = padded([random_ids(length, seed=length + row) for row, length in enumerate(lengths)])

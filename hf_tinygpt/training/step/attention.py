@@ -40,7 +40,9 @@ def _attention(
     causal = attention_mask is None and query.shape == key.shape and not kwargs.get("dropout")
     if causal and length <= LONGEST_BLOCKED:
         scaled = query * (kwargs.get("scaling") or size**-0.5)
-        mixed = _BlockedAttention.apply(*(each.to(value.dtype).flatten(0, 1) for each in (scaled, key, value)))
+        # Autocast does not reach the backward pass, and after a QK norm the inputs are in float32.
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else value.dtype
+        mixed = _BlockedAttention.apply(*(each.to(dtype).flatten(0, 1) for each in (scaled, key, value)))
         return mixed.unflatten(0, query.shape[:2]).transpose(1, 2), None  # (B, T, H, D)
     with torch.autocast("cpu", enabled=False):  # the fused backward pass is slower in bfloat16
         return sdpa_attention_forward(module, query.float(), key.float(), value.float(), attention_mask, **kwargs)
