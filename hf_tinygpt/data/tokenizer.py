@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -16,6 +17,7 @@ END_OF_TEXT = "<|endoftext|>"
 PADDING = "<|pad|>"  # not END_OF_TEXT: collators drop the labels of padding, and samples would then never end
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")  # their usual spellings
 PADDING_TOKENS = (PADDING, "<pad>", "[PAD]")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # stands for one byte, and not for the text that it is spelt with
 
 # The word boundaries that llama.cpp knows as `qwen35`. Unlike GPT-2's, they keep line breaks with the punctuation
 # before them (2% fewer bits per byte on Shakespeare) and combining marks with their letters.

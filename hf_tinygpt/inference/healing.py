@@ -8,7 +8,6 @@ that reaches or passes it. All of this compares tokens as the vocabulary spells 
 import bisect
 import functools
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,13 +16,13 @@ from more_itertools import ilen, longest_common_prefix, unique_everseen
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..data.tokenizer import BYTE_TOKEN
 from ..data.words import is_word_tokenizer
 from .loading import inference, vocabulary_size, window_size
 from .streaming import decode
 
 TAIL_CHARACTERS = 200  # of the prompt; no token before these is changed
 PROBES = 16  # for each place where the last token could begin
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # which is not the text that it is spelt with
 
 Stem = tuple[int, ...]
 
@@ -77,7 +76,7 @@ def endings(
 def _ways(tokenizer: PreTrainedTokenizerBase, tail: str, ids: list[int]) -> dict[Stem, list[int]]:
     """Each stem, with the tokens that can follow it."""
     vocabulary, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
-    spellings = sorted(token for token in vocabulary if token not in added and not _BYTE_TOKEN.fullmatch(token))
+    spellings = sorted(token for token in vocabulary if token not in added and not BYTE_TOKEN.fullmatch(token))
 
     def starting_with(rest: str) -> list[str]:
         return spellings[bisect.bisect_left(spellings, rest) : bisect.bisect_left(spellings, rest + "\U0010ffff")]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,32 +12,31 @@ import torch
 
 from ..data.read.sources import source_names
 from ..evaluation.record import RunRecord
-from ..inference.loading import open_model, vocabulary_size
+from ..inference.loading import open_model
 from ..runtime.devices import choose_device
 from ..runtime.errors import InputError
 from ..runtime.mps import TRAINS_FROM_PARAMETERS
-from ..runtime.options import write_setting
-from ..runtime.terminal import format_size, say
+from ..runtime.terminal import say
 from ..storage import layout
 from ..storage.folder import tie_tokenizer
 from .budget import Clock
 from .checkpoint import Checkpoint
 from .loop import fit
 from .options import TrainOptions
-from .output.progress import check_trackers, repair_metrics
+from .output.describing import describe_plan
+from .output.progress import check_trackers
 from .output.record import local_models
-from .output.rerun import checkpoint_to_resume, identify, is_done, run_to_extend
+from .output.rerun import checkpoint_to_resume, identify, if_same_base, is_done, resume, run_to_extend, start_anew
 from .output.saving import Prepared, finish
 from .plan.model_config import read_switches
-from .plan.prepare import Tokenized, fresh_plan, plan_run, starting_point
+from .plan.prepare import Start, Tokenized, plan_run, starting_point
+from .plan.sizing import Plan
 from .result import TrainResult
 from .run import Run, open_run
 from .step.lora import check_peft_installed
 from .step.processes import is_first_process
-from .tokens.prepare import tokenize
+from .tokens.prepare import Tokens, tokenize
 from .tokens.source import SPLIT_FORMAT, Source, read_source
-
-_OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW"}
 
 
 def train(data: Any = None, *, texts: Iterable[Any] | None = None, **options: Any) -> TrainResult:
@@ -75,7 +73,7 @@ def run_training(
     clock: Clock | None = None,
     tokenized: Tokenized | None = None,
 ) -> TrainResult:
-    """`tokenized` stands in for the data, where a sweep has prepared it."""
+    """`train`, with options that are checked already. A sweep gives `tokenized` in place of the data."""
     check_request(data, texts, options)
     with open_run(options, clock) as run, contextlib.ExitStack() as folder_lock:
         processes = run.processes
@@ -105,70 +103,72 @@ def _prepare(
     data: Any, texts: Iterable[Any] | None, tokenized: Tokenized | None, run: Run, folder_lock: contextlib.ExitStack
 ) -> Prepared | None:
     """Stages 1 and 2, and the starting model. None if this same run has finished before."""
-    given, folder, clock, processes = run.options, run.folder, run.clock, run.processes
-    tell = (lambda message: None) if given.quiet else say
+    folder, processes, overwrite = run.folder, run.processes, run.options.overwrite
     sources = tokenized.sources if tokenized else source_names(data)  # an iterator of paths can be read only once
     _claim_folder(run, sources, folder_lock)
-    options, switches = read_switches(given)
+    options, switches = read_switches(run.options)
     source = tokenized or read_source(sources or data, texts, options, run)
     folder.check_spares([file for side in source.record.values() for file in side.get("files", ())])
+
+    # The folder may hold this run already: finished, finished on a smaller budget, or interrupted.
     identity = identify(options, source.record, switches)
-    if is_done(folder, identity, given.overwrite):
-        tell(f"{folder.path} already holds this run, finished. Add --overwrite to train it again.")
+    if is_done(folder, identity, overwrite):
+        run.tell(f"{folder.path} already holds this run, finished. Add --overwrite to train it again.")
         return None
-    extension = run_to_extend(folder, identity, given.overwrite)
-    resumed = extension.checkpoint if extension else checkpoint_to_resume(folder, identity, given.overwrite)
+    extension = run_to_extend(folder, identity, overwrite)
+    interrupted = None if extension else checkpoint_to_resume(folder, identity, overwrite)
+
     if isinstance(source, Source):
-        tell(source.describe())
-    start = (tokenized and tokenized.base) or starting_point(options, clock, switches)
-    base_digest = getattr(start, "digest", None)
-    if extension:
-        extension.checkpoint.scorable = start.scorable_bytes()
-    if resumed and resumed.base_digest not in (None, base_digest):
-        if not given.overwrite:
-            raise InputError(
-                f"--base {options.base} has changed on the Hub since the run in {folder.path} began, so that run "
-                "cannot go on. Choose another folder, or add --overwrite to start anew."
-            )
-        resumed = None
+        run.tell(source.describe())
+    start = (tokenized and tokenized.base) or starting_point(options, run.clock, switches)
+    resumed = extension.checkpoint_for(start) if extension else if_same_base(interrupted, start.digest, run)
+
+    # Stage 1, unless a sweep has done it.
     if isinstance(source, Source):
         split, data_record = source.split(resumed.split if resumed else SPLIT_FORMAT)
         del source  # its temporary file is as large as the text
         tokens = tokenize(split, start, options, run, resumed)
     else:
         tokens, data_record = source.tokens, source.record
+
+    # Stage 2.
     plan = plan_run(tokens, start, options, run, resumed.plan if resumed else None)
     if resumed:
         checkpoint = dataclasses.replace(resumed, plan=plan)
     else:
-        choices = tokens.vocab_size, tokens.max_characters, start.scorable_bytes()
-        checkpoint = Checkpoint(plan, identity, given.overwrite, SPLIT_FORMAT, *choices)
-        checkpoint.base_digest = base_digest
-        if given.out and not given.base:
-            checkpoint.keep_tokenizer(tokens.tokenizer)
+        checkpoint = _first_checkpoint(plan, tokens, start, identity, options)
     model = start.build(tokens, plan, processes)
-    prepared = Prepared(model, tokens, checkpoint, options, switches, data_record, sources)
-
     if processes.count == 1 and torch.backends.mps.is_available():  # only now is the model's size known
-        processes.device = choose_device(given.device, lambda: model.num_parameters() >= TRAINS_FROM_PARAMETERS)
-    tell(_describe(prepared, run))
+        processes.device = choose_device(options.device, lambda: model.num_parameters() >= TRAINS_FROM_PARAMETERS)
+    prepared = Prepared(model, tokens, checkpoint, options, switches, data_record, sources)
+    run.tell(describe_plan(prepared, run))
+
     if extension:
-        clock.set_elapsed(clock.elapsed() + checkpoint.seconds)  # the budget is that of the whole run
-        fresh = fresh_plan(tokens, start, options, run)
-        extension.hand_over(model, tokens, checkpoint, fresh, run)
-        tell(extension.describe(fresh, options))
+        extension.begin(prepared, start, run)
     elif resumed:
-        repair_metrics(run.metrics_file, resumed.step)
-        say(f"Resuming from step {resumed.step}")
-        clock.set_elapsed(resumed.seconds)
+        resume(resumed, run)
     else:
-        if folder.has_checkpoints():
-            tell("Starting anew: --overwrite discards the checkpoints of an interrupted run.")
-        for earlier in (folder.unfinished, run.snapshots):
-            shutil.rmtree(earlier, ignore_errors=True)
-        if clock.left() <= 0:
-            say(f"Warning: preparing the text used up the {clock.budget:g} s budget. Give more --time.")
+        start_anew(run)
     return prepared
+
+
+def _first_checkpoint(
+    plan: Plan, tokens: Tokens, start: Start, identity: dict[str, Any], options: TrainOptions
+) -> Checkpoint:
+    """A new run at step 0, with the choices that it must keep if it is resumed."""
+    checkpoint = Checkpoint(
+        plan,
+        identity,
+        overwrite=options.overwrite,
+        split=SPLIT_FORMAT,
+        vocab_size=tokens.vocab_size,
+        max_characters=tokens.max_characters,
+        scorable=start.scorable_bytes(),
+        base_digest=start.digest,
+    )
+    if options.out and not options.base:
+        checkpoint.keep_tokenizer(tokens.tokenizer)
+    return checkpoint
 
 
 def _claim_folder(run: Run, sources: list[str], folder_lock: contextlib.ExitStack) -> None:
@@ -191,30 +191,3 @@ def _earlier_result(run: Run) -> TrainResult:
         raise InputError(f"The record in {run.folder.private} is damaged. Add --overwrite to train again.")
     model, tokenizer = open_model(run.folder.path, None, run.processes.device.type)
     return TrainResult(model, tokenizer, run.folder.path, record)
-
-
-def _describe(prepared: Prepared, run: Run) -> str:
-    model, tokens, plan, options = prepared.model, prepared.tokens, prepared.checkpoint.plan, run.options
-    device, processes, copied_bytes = run.processes.device, run.processes.count, prepared.data["split"]["copied_bytes"]
-    size = f"{model.num_parameters() / 1e6:.2f}M parameters"
-    if options.base:
-        trained = f"LoRA of rank {plan.lora_rank}" if plan.lora_rank else "all weights"
-        about = f"{options.base}, {size}: {trained}"
-    else:
-        preset = options.preset + " for a task" * tokens.is_task
-        about = f"{preset}, {size}: layers {plan.layers}, width {plan.width}, heads {plan.heads}"
-    optimizer = f"{_OPTIMIZERS[plan.optimizer]} at learning rate {plan.lr:g}"
-    init = f"; init {plan.init}" if plan.init else ""
-    changes = "".join(f", {write_setting(*field)}" for field in (options.set or {}).items())
-    budget = f"{options.seconds:g} s" if options.seconds else f"{options.steps:,} steps"
-    where = device.type + (f", processes {processes}" if processes > 1 else "")
-    threads = f", threads {torch.get_num_threads()}" if device.type == "cpu" else ""
-    tokenizer = "the base's" if options.base else options.tokenizer
-    copies = f"; {format_size(copied_bytes)} left out for repeating that" if copied_bytes else ""
-    return (
-        f"Text:      {tokens.describe()}{copies}\n"
-        f"Tokenizer: {tokenizer}, vocabulary {vocabulary_size(model):,}; {tokens.count:,} tokens\n"
-        f"Model:     {about}, context {plan.context}{changes}\n"
-        f"Optimizer: {optimizer}, weight decay {plan.weight_decay:g}{init}\n"
-        f"Run:       {budget} on {where}{threads}, {plan.precision}, batch size {plan.batch_size}"
-    )

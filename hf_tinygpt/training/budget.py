@@ -66,7 +66,7 @@ class Clock:
 
 
 class StoppedClock(Clock):
-    """For planning runs that will each have the whole budget before them."""
+    """A clock that stays at 0, for planning a sweep's runs: each will have the whole budget."""
 
     def __init__(self, budget: float | None) -> None:
         super().__init__(0.0, budget)
@@ -77,7 +77,7 @@ class StoppedClock(Clock):
 
 @dataclass(frozen=True)
 class Speed:
-    """Of a device, in each second."""
+    """What a device computes in one second."""
 
     flops: float  # in matmuls
     elements: float  # of float32 tensors, added
@@ -85,12 +85,12 @@ class Speed:
     probed: float = 8.0 * 1024 * 128**2  # the flops of the matmul that was timed
 
     def flops_at(self, tokens: int, width: int) -> float:
-        """For a model of that width, with that many tokens in a step."""
+        """The speed of matmuls in a model of that width, with that many tokens in a step."""
         return self.flops * self.growth ** min(1.5, max(0, math.log(8 * tokens * width**2 / self.probed, LARGER_PROBE)))
 
 
 def measure_speed(device: torch.device, precision: str, processes: int = 1) -> Speed:
-    """On tensors shaped like those of a model that suits the device."""
+    """Time a few operations, on tensors shaped like those of a model that suits the device."""
 
     def flops(tokens: int, width: int) -> float:
         shapes = (tokens, width), (width, 4 * width)
@@ -136,7 +136,7 @@ class Pacer:
         self._times = [self.clock.elapsed()]
 
     def step_done(self) -> int:
-        """Returns the last step, as the plan now stands."""
+        """Note that a step has ended, and plan again. Returns the last step, as the plan now stands."""
         self._times.append(self.clock.elapsed())
         timed = len(self._times) - 1
         step = self.first_step + timed

@@ -59,10 +59,10 @@ def fit(model: PreTrainedModel, tokens: Tokens, plan: Plan, run: Run, checkpoint
             if best_step:
                 score = processes.broadcast(tokens.score(model, plan.context) if progress else None)
                 assert score
-                end_round(model, state, Trained(weights_of(model), best_step, score))
-    if best := best_of(state.models) if state.models else None:
-        load_weights(model, best.weights)
-    return Outcome(status, state.step, best)
+                end_round(state, Trained(weights_of(model), best_step, score))
+            if state.models:  # the next round starts from the best weights, or the run ends with them
+                load_weights(model, best_of(state.models).weights)
+    return Outcome(status, state.step, best_of(state.models) if state.models else None)
 
 
 def train_round(
@@ -111,7 +111,7 @@ def train_round(
                     monitor.log()
                     monitor.keep_snapshot_if_due()
                     monitor.save_checkpoint_if_due()
-                # One clock rules, or the processes would follow different schedules and stop at different steps.
+                # The first process's clock decides, so that all follow one schedule and stop at the same step.
                 stop, schedule.legs = processes.broadcast((monitor and monitor.should_stop(), schedule.legs))
             if stop:
                 break
@@ -157,7 +157,7 @@ def training_mode(model: PreTrainedModel, tokens: Tokens, plan: Plan) -> Iterato
 
 
 def seed_torch(device: torch.device, seed: int) -> None:
-    """`torch.manual_seed` would seed every GPU too, and takes a hundred times as long."""
+    """Seed the CPU and this device. `torch.manual_seed` would seed every GPU, and takes a hundred times as long."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)

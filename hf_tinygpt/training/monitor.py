@@ -12,6 +12,7 @@ from .checkpoint import Checkpoint
 from .output.best import AVERAGE_EVERY, BestWeights
 from .output.progress import Progress
 from .output.snapshots import Snapshots
+from .plan.sizing import Plan
 from .run import Run
 from .tokens.conversations import ConversationTokens
 from .tokens.prepare import Tokens
@@ -31,7 +32,20 @@ SLOWEST_DISK = 20  # times the time to write the weights alone
 Status = Literal["running", "finished", "interrupted", "diverged"]
 
 
+def _validation_pace(tokens: Tokens, plan: Plan) -> tuple[int, int]:
+    """The steps between validations, and how many steps' worth of tokens each scores.
+
+    They never depend on the clock, so that a repeated or resumed run keeps the same weights.
+    """
+    steps = min(SCORING_COST * VALIDATED_STEPS / VALIDATION_SHARE, tokens.count / plan.step_tokens)
+    steps = max(steps, TASK_VALIDATION_STEPS) if tokens.is_task else steps
+    every = AVERAGE_EVERY * max(2, round(steps / AVERAGE_EVERY))
+    return every, TASK_VALIDATED_STEPS if tokens.is_task else VALIDATED_STEPS
+
+
 class Monitor:
+    """Follows one round. The loop calls `end_step`, and then each method that acts if its turn has come."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -47,25 +61,29 @@ class Monitor:
         trained: list[Any] = [each for each in model.parameters() if each.requires_grad]
         self.weights = BestWeights(trained, checkpoint.best, math.gcd(AVERAGE_EVERY, plan.eval_every or 0))
         self.end = checkpoint.end
-        is_teacher = self.round.kind == "new" and self.round.first  # another model than the one that is followed
-        keep = None if is_teacher else run.options.keep
-        self.snapshots = Snapshots(run.snapshots, keep, model, tokens.tokenizer, self.step) if keep else None
         self.status: Status = "running"
         self.row: dict[str, Any] = {}  # this step's line of metrics.jsonl
 
-        # By steps and never by the clock, so that a repeated or resumed run keeps the same weights.
-        steps = min(SCORING_COST * VALIDATED_STEPS / VALIDATION_SHARE, tokens.count / plan.step_tokens)
-        steps = max(steps, TASK_VALIDATION_STEPS) if tokens.is_task else steps
-        self.validate_every = AVERAGE_EVERY * max(2, round(steps / AVERAGE_EVERY))
-        validated_steps = TASK_VALIDATED_STEPS if tokens.is_task else VALIDATED_STEPS
-        self.validated_tokens = validated_steps * plan.step_tokens
-        saving_seconds = model.get_memory_footprint() / DISK_BYTES_PER_SECOND
-        self.slowest_save = CHECKPOINT_SECONDS + SLOWEST_DISK * saving_seconds
-        self._time_next_checkpoint(saving_seconds)
-        scored = tokens.validation_count * run.processes.count / plan.step_tokens + validated_steps
-        closing = SCORING_COST * scored, SAVING_SECONDS + saving_seconds
-        self.pacer = Pacer(self.clock, self.round.end, *closing, self.round.schedule)
-        self.pacer.start(self.step, self.end)
+        self.snapshots = self._open_snapshots()
+        self.validate_every, self.validated_steps = _validation_pace(tokens, plan)
+        self.writing_seconds = model.get_memory_footprint() / DISK_BYTES_PER_SECOND  # an estimate, for the weights
+        self._time_next_checkpoint(self.writing_seconds)
+        self.pacer = self._start_pacer()
+
+    def _open_snapshots(self) -> Snapshots | None:
+        """None without `--keep`, and while a teacher is trained: the snapshots follow one model."""
+        keep, is_teacher = self.run.options.keep, self.round.kind == "new" and self.round.first
+        if not keep or is_teacher:
+            return None
+        return Snapshots(self.run.snapshots, keep, self.model, self.tokens.tokenizer, self.step)
+
+    def _start_pacer(self) -> Pacer:
+        """A pacer that leaves time for the last validation, the final score and saving."""
+        scored = self.tokens.validation_count * self.run.processes.count / self.plan.step_tokens + self.validated_steps
+        closing_steps, closing_seconds = SCORING_COST * scored, SAVING_SECONDS + self.writing_seconds
+        pacer = Pacer(self.clock, self.round.end, closing_steps, closing_seconds, self.round.schedule)
+        pacer.start(self.step, self.end)
+        return pacer
 
     @property
     def step(self) -> int:
@@ -102,21 +120,21 @@ class Monitor:
             is_due = is_sampled or (self.step - self.round.first) % self.validate_every == 0
         if is_due or is_sampled:
             with self.weights.averaged():
-                if (not is_due or self._validate()) and is_sampled:
+                is_finite = self._validate() if is_due else True
+                if is_sampled and is_finite:
                     self.row["sample"] = self.tokens.sample(self.model, self.plan.seed, SAMPLE_TOKENS)
 
     def _validate(self) -> bool:
-        tokens, context = self.tokens, self.plan.context
-        score = tokens.quick_score(self.model, context, self.validated_tokens)
+        """Score the model, and keep its weights if they are the best so far. Returns whether the loss is finite."""
+        tokens, context, count = self.tokens, self.plan.context, self.validated_steps * self.plan.step_tokens
+        score = tokens.quick_score(self.model, context, count)
         if not math.isfinite(score.loss):
             return False
         self.weights.keep_if_best(score.loss, self.step)
         self.row["validation_loss"] = score.loss
         if isinstance(tokens, ConversationTokens) and tokens.has_short_replies:
             self.row["exact_match"] = score.exact_match
-            self.row["training_exact_match"] = tokens.training_score(
-                self.model, context, self.validated_tokens
-            ).exact_match
+            self.row["training_exact_match"] = tokens.training_score(self.model, context, count).exact_match
         return True
 
     def keep_snapshot_if_due(self) -> None:
@@ -145,7 +163,8 @@ class Monitor:
         self._time_next_checkpoint(self.clock.elapsed() - began)
 
     def _time_next_checkpoint(self, seconds_to_save: float) -> None:
-        seconds_to_save = min(seconds_to_save, self.slowest_save)  # the rest was a stall, and says nothing of the disk
+        slowest = CHECKPOINT_SECONDS + SLOWEST_DISK * self.writing_seconds
+        seconds_to_save = min(seconds_to_save, slowest)  # the rest was a stall, and says nothing of the disk
         self.next_checkpoint = self.clock.elapsed() + max(CHECKPOINT_SECONDS, seconds_to_save / CHECKPOINT_SHARE)
 
     def should_stop(self) -> bool:

@@ -39,7 +39,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 def even_out_columns(matrices: Tensor) -> Tensor:
-    """In an MLP's matrices a column is a neuron, and orthogonal rows still leave some neurons nearly still."""
+    """Scale all columns to one norm. In an MLP a column is a neuron, and orthogonal rows alone barely move some."""
     energies = matrices.square().sum(dim=1, keepdim=True)
     return matrices * (energies.mean(dim=2, keepdim=True) / energies.clamp(min=TINY)).sqrt()
 

@@ -39,7 +39,7 @@ def begin_round(model: PreTrainedModel, tokens: Tokens, state: Checkpoint, chose
 
 
 def teachers_of(model: PreTrainedModel, state: Checkpoint) -> list[nn.Module]:
-    """Those that take turns to teach in this round. An earlier student counts for half of its own teachers."""
+    """The models that take turns to teach in this round. An earlier student gets a turn for each two of its own."""
     teachers: list[nn.Module] = []
     for trained in state.models if state.rounds[-1].kind == "student" else ():
         load_weights(teacher := copy.deepcopy(model).eval(), trained.weights)
@@ -47,12 +47,11 @@ def teachers_of(model: PreTrainedModel, state: Checkpoint) -> list[nn.Module]:
     return teachers
 
 
-def end_round(model: PreTrainedModel, state: Checkpoint, latest: Trained) -> None:
-    """Keep the models that later rounds need, and give `model` the best one's weights."""
+def end_round(state: Checkpoint, latest: Trained) -> None:
+    """Keep the models that later rounds need: each new one as a teacher, and after any other round only the best."""
     earlier, best = state.models, best_of([*state.models, latest])
     if state.rounds[-1].kind == "new":
         state.models = [*earlier, latest]
     else:
         gain = 1 - latest.score.loss / max(1e-9, best_of(earlier).score.loss)
         state.models, best.votes, best.gain = [best], sum(each.votes for each in earlier), gain
-    load_weights(model, best.weights)

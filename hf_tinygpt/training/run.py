@@ -11,6 +11,7 @@ import torch
 
 from ..runtime.devices import choose_device, free_threads, own_randomness, using_threads
 from ..runtime.errors import InputError
+from ..runtime.terminal import say
 from ..storage import layout
 from ..storage.folder import OutputFolder
 from .budget import Clock, Speed, measure_speed
@@ -25,12 +26,18 @@ class Run:
     def __init__(self, options: TrainOptions, clock: Clock, folder: OutputFolder) -> None:
         self.options, self.clock, self.folder = options, clock, folder
         self.processes = Processes(choose_device(options.device))
-        self.saves_aside = False  # until it finishes: half a run must not replace a finished model, or its own base
+        # Whether it saves under `unfinished` until it ends: half a run must not replace a finished model or its base.
+        self.saves_aside = False
         self.interruption = Interruption(wanted=bool(options.out))
         if options.batch_size and options.batch_size % (count := self.processes.count):
             raise InputError(
                 f"--batch-size {options.batch_size} is shared by {count} processes. Give a multiple of that."
             )
+
+    def tell(self, message: str) -> None:
+        """Print a message that `--quiet` hides."""
+        if not self.options.quiet:
+            say(message)
 
     @property
     def metrics_file(self) -> Path:
@@ -62,6 +69,6 @@ def open_run(options: TrainOptions, clock: Clock | None = None) -> Iterator[Run]
         run = Run(options, clock, OutputFolder(out))
         if options.threads or (clock.budget and run.processes.count == 1):
             torch.set_num_threads(options.threads or free_threads())
-        # The second turns gradients on, whatever the caller has set.
+        # `inference_mode(False)` also turns gradients on, whatever the caller has set.
         with own_randomness(run.processes.device), torch.inference_mode(False):
             yield run

@@ -74,7 +74,7 @@ def write_rounds(rounds: list[Round]) -> str:
     starts = ["", *(f"/{each.kind}@{each.first}x{each.weight_decay!r}=" for each in rounds[1:])]
     # One without legs was cut off before its learning rate began to fall.
     legs = (str(each.schedule) or f"{each.end}:{each.end + 1}" for each in rounds)
-    return "".join(map(str.__add__, starts, legs))
+    return "".join(start + text for start, text in zip(starts, legs, strict=True))
 
 
 def read_rounds(text: str, steps: int) -> list[Round]:

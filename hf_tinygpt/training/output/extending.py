@@ -14,14 +14,16 @@ from ...storage import layout
 from ...storage.folder import OutputFolder
 from ..checkpoint import Checkpoint
 from ..options import TrainOptions
-from ..plan.sizing import Plan, weight_decay
+from ..plan.prepare import Start, fresh_plan
+from ..plan.sizing import ADAMW_MAX_GRAD_NORM, Plan, weight_decay
 from ..run import Run
 from ..schedule import Round, Schedule, read_rounds, write_rounds
 from ..tokens.prepare import Tokens
 from .best import Trained, load_weights, weights_of
+from .saving import Prepared
 
 _BUDGET = ("time", "steps")
-LARGER = 1.5  # times the parameters in its blocks
+LARGER = 1.5  # a new run is suggested if its blocks would have this many times the parameters
 
 
 def is_extension(record: dict[str, Any], identity: dict[str, Any]) -> bool:
@@ -53,7 +55,7 @@ class Extension:
             precision=pinned.get("precision", "f32"),
             optimizer=optimizer,
             init=pinned.get("init", "random") if is_new else None,
-            max_grad_norm=Plan.max_grad_norm if optimizer == "muon" else 1.0,
+            max_grad_norm=Plan.max_grad_norm if optimizer == "muon" else ADAMW_MAX_GRAD_NORM,
             config=config if is_new and isinstance(config, TinyGPTConfig) else None,
         )
         self.checkpoint = Checkpoint(
@@ -70,7 +72,18 @@ class Extension:
         if is_new:
             self.checkpoint.keep_tokenizer(tokenizer)
 
-    def hand_over(self, model: PreTrainedModel, tokens: Tokens, state: Checkpoint, fresh: Plan, run: Run) -> None:
+    def checkpoint_for(self, start: Start) -> Checkpoint:
+        """The checkpoint, with the limit on the validation text, which a record does not hold."""
+        return dataclasses.replace(self.checkpoint, scorable=start.scorable_bytes())
+
+    def begin(self, prepared: Prepared, start: Start, run: Run) -> None:
+        """Take over the finished run's time, weights and log, and say where it goes on from."""
+        run.clock.set_elapsed(run.clock.elapsed() + self.checkpoint.seconds)  # the budget is that of the whole run
+        fresh = fresh_plan(prepared.tokens, start, prepared.options, run)
+        self._hand_over(prepared.model, prepared.tokens, prepared.checkpoint, fresh, run)
+        run.tell(self._describe(fresh, prepared.options))
+
+    def _hand_over(self, model: PreTrainedModel, tokens: Tokens, state: Checkpoint, fresh: Plan, run: Run) -> None:
         """Make the saved model the best so far, and give the plan the new budget. `fresh` is a new run's plan."""
         load_weights(model, weights := weights_of(self.model))
         model.generation_config = self.model.generation_config  # the user may have changed it
@@ -91,7 +104,7 @@ class Extension:
         if (kept := run.folder.private / layout.SNAPSHOTS).is_dir():
             shutil.copytree(kept, run.snapshots, dirs_exist_ok=True)
 
-    def describe(self, fresh: Plan, options: TrainOptions) -> str:
+    def _describe(self, fresh: Plan, options: TrainOptions) -> str:
         plan, metrics = self.checkpoint.plan, self.metrics
         lines = [
             f"Going on from step {metrics['steps']:,}. The saved model, at {metrics['bits_per_byte']:.3f} bits per "

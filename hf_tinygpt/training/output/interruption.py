@@ -21,7 +21,7 @@ class Interruption:
         # Only the main thread may handle signals.
         self.wanted = wanted and threading.current_thread() is threading.main_thread()
         self.received: int | None = None
-        self.impatience = 0
+        self.times_received = 0
         self._restore = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -62,8 +62,8 @@ class Interruption:
 
     def _receive(self, number: int, frame: Any) -> None:
         # A launcher passes on a Ctrl-C that its processes have already had, so only a third means "now".
-        self.received, self.impatience = number, self.impatience + 1
-        if self.impatience > 2 and number == signal.SIGINT:
+        self.received, self.times_received = number, self.times_received + 1
+        if self.times_received > 2 and number == signal.SIGINT:
             raise KeyboardInterrupt
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:

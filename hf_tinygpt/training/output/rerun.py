@@ -1,6 +1,7 @@
 """What a command does with an `--out` that was used before: resume its run, return it, replace it, or refuse."""
 
 import hashlib
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from ...storage.folder import OutputFolder
 from ...storage.layout import CODE_FILES, MODEL_FILES
 from ..checkpoint import Checkpoint, DamagedCheckpoints, latest_checkpoint
 from ..options import TrainOptions
+from ..run import Run
 from .extending import Extension, is_extension
+from .progress import repair_metrics
 from .record import local_models
 
-# These change where and how a run works, but not what it is asked to make. The last three count by content.
+# These change where and how a run works, but not what it makes. Of `val`, `config` and `set`, the content counts.
 _INCIDENTAL = ("out", "overwrite", "quiet", "device", "threads", "report_to", "val", "config", "set")
 _CONTENTS = {"data": "the training text", "validation": "--val's text", "switches": "--config's or --set's content"}
 
@@ -53,7 +56,7 @@ def is_done(folder: OutputFolder, identity: dict[str, Any], overwrite: bool) -> 
 
 
 def run_to_extend(folder: OutputFolder, identity: dict[str, Any], overwrite: bool) -> Extension | None:
-    """The finished run that this command gives a larger budget, if it does and has not begun to."""
+    """The finished run, if this command gives it a larger budget. Once that has a checkpoint, it resumes as usual."""
     if overwrite or folder.has_checkpoints() or not folder.has_finished_model():
         return None
     if not is_extension(folder.record(), identity):
@@ -64,7 +67,7 @@ def run_to_extend(folder: OutputFolder, identity: dict[str, Any], overwrite: boo
 
 
 def checkpoint_to_resume(folder: OutputFolder, identity: dict[str, Any], overwrite: bool) -> Checkpoint | None:
-    """None if the run is free to start from its beginning."""
+    """This run's latest checkpoint, or None if it may start anew. A folder that holds another run is refused."""
     try:
         checkpoint = latest_checkpoint(folder.unfinished)
     except DamagedCheckpoints:
@@ -73,7 +76,7 @@ def checkpoint_to_resume(folder: OutputFolder, identity: dict[str, Any], overwri
         say("Warning: the earlier run's checkpoints are damaged, so this run starts from its beginning.")
         return None
     # `--overwrite` asks for a new start, unless the command that was interrupted had it too.
-    if checkpoint and checkpoint.identity == identity and checkpoint.overwrite >= overwrite:
+    if checkpoint and checkpoint.identity == identity and (checkpoint.overwrite or not overwrite):
         return checkpoint
     if overwrite or not (checkpoint or folder.has_model()):
         return None
@@ -90,3 +93,32 @@ def checkpoint_to_resume(folder: OutputFolder, identity: dict[str, Any], overwri
     raise InputError(
         f"--out {folder.path} already holds {holds}{why}. {undo} another folder, or add --overwrite to replace it."
     )
+
+
+def if_same_base(checkpoint: Checkpoint | None, base_digest: str | None, run: Run) -> Checkpoint | None:
+    """The checkpoint, unless its base model has changed on the Hub. Then only `--overwrite` lets the run start anew."""
+    if checkpoint is None or checkpoint.base_digest in (None, base_digest):
+        return checkpoint
+    if not run.options.overwrite:
+        raise InputError(
+            f"--base {run.options.base} has changed on the Hub since the run in {run.folder.path} began, so that run "
+            "cannot go on. Choose another folder, or add --overwrite to start anew."
+        )
+    return None
+
+
+def resume(checkpoint: Checkpoint, run: Run) -> None:
+    """Put the log and the clock back to where the checkpoint was written."""
+    repair_metrics(run.metrics_file, checkpoint.step)
+    say(f"Resuming from step {checkpoint.step}")
+    run.clock.set_elapsed(checkpoint.seconds)
+
+
+def start_anew(run: Run) -> None:
+    """Remove what an interrupted run left, and warn if no time remains for training."""
+    if run.folder.has_checkpoints():
+        run.tell("Starting anew: --overwrite discards the checkpoints of an interrupted run.")
+    for earlier in (run.folder.unfinished, run.snapshots):
+        shutil.rmtree(earlier, ignore_errors=True)
+    if run.clock.left() <= 0:
+        say(f"Warning: preparing the text used up the {run.clock.budget:g} s budget. Give more --time.")

@@ -72,8 +72,8 @@ def _score_and_save(prepared: Prepared, outcome: Outcome, run: Run, folder: Outp
     score, epochs = outcome.best.score, outcome.step * plan.step_tokens / tokens.count
     has_time = bool(clock.budget and clock.left() > UNUSED_SHARE * clock.budget)
     stopped_early = finished and has_time and not checkpoint.is_out_of_time
-    if stopped_early and not run.options.quiet:
-        say(f"Stopped early, after {epochs:.0f} epochs: further training had ceased to help.")
+    if stopped_early:
+        run.tell(f"Stopped early, after {epochs:.0f} epochs: further training had ceased to help.")
     if finished and before and score.loss > before["base_loss"]:
         say("Warning: the model now predicts the held-out text worse than its base. Lower --lr.")
     if folder:

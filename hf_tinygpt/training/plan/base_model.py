@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import math
-import re
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
@@ -15,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...data.encoding import check_lossless, lost_characters
 from ...data.split.text import Split
 from ...data.store import Text
-from ...data.tokenizer import END_OF_TEXT, embedding_rows, start_token_id
+from ...data.tokenizer import BYTE_TOKEN, END_OF_TEXT, embedding_rows, start_token_id
 from ...data.words import add_symbols, is_word_tokenizer
 from ...inference.loading import check_causal, check_ids_fit, end_token_ids, open_model, vocabulary_size, window_size
 from ...model.configuration_tinygpt import TinyGPTConfig, vocabulary_digest
@@ -30,6 +28,7 @@ from ..step.processes import Processes
 from ..tokens.prepare import Tokens
 from .model_config import is_modern
 from .sizing import (
+    ADAMW_MAX_GRAD_NORM,
     SAMPLE_TEMPERATURE,
     SMALLEST_BATCH,
     SMALLEST_CONTEXT,
@@ -37,10 +36,9 @@ from .sizing import (
     Compute,
     Plan,
     Shape,
-    plan_for,
+    adapt_shape,
 )
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 SCORED_BYTES_X_PARAMETERS, LEAST_SCORED_BYTES = 2 * 10**12, 4000  # 24 kB for distilgpt2: a few seconds on two cores
 
 # Tuned on distilgpt2 and on a 0.7M Shakespeare model, with TinyStories and with instruction data.
@@ -57,14 +55,21 @@ FAMILIAR, FAMILIAR_TOKENS = 1.15, 2048  # times the loss on its own validation t
 
 
 def _digest(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str:
-    """Of the weights and the vocabulary, and not the commit, which an edit of the card changes too."""
+    """A hash of the weights and the vocabulary. The commit would not do, since an edit of the card changes it too."""
     digest = xxhash.xxh3_64(str(vocabulary_digest(tokenizer.get_vocab())).encode())
     for _, weight in sorted(model.named_parameters()):
         digest.update(weight.detach().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
+def _adamw_lr(width: int, is_lora: bool) -> float:
+    lr = min(MAX_LR, LR_AT_GPT2_WIDTH * (GPT2_WIDTH / width) ** LR_POWER)
+    return float(f"{lr * (LORA_LR_RATIO if is_lora else 1):.1g}")
+
+
 class BaseModel:
+    """A trained model to go on from. It has the same methods as `NewModel`."""
+
     def __init__(self, name: str, options: TrainOptions, clock: Clock) -> None:
         with contextlib.nullcontext() if is_local(name) else clock.paused():  # a download is not training
             self.model, self.tokenizer = open_model(name, None, "cpu")  # which loads in float32, as training needs
@@ -104,25 +109,25 @@ class BaseModel:
         return max(LEAST_SCORED_BYTES, SCORED_BYTES_X_PARAMETERS // self.model.num_parameters())
 
     def choose_sizes(self, tokens: Tokens, options: TrainOptions, compute: Compute | None) -> Plan:
-        sizes, count = self.model.config.get_text_config(), tokens.count
-        if self._optimizer(options) == "muon":
-            return self._choose_for_muon(tokens, options, compute)
-        step_tokens = min(STEP_TOKENS, max(count // STEPS_PER_EPOCH, SMALLEST_BATCH * SMALLEST_CONTEXT))
-        context = options.context or int(min(self.window, LONGEST_WINDOW, step_tokens // 2, count))
-        batch_size = options.batch_size or max(2, step_tokens // context)
-        max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MAX_EPOCHS * count / (batch_size * context)))
-        shape = Shape(sizes.num_hidden_layers, sizes.hidden_size, context, batch_size)
-        lr = min(MAX_LR, LR_AT_GPT2_WIDTH * (GPT2_WIDTH / sizes.hidden_size) ** LR_POWER)
+        is_muon = self._optimizer(options) == "muon"
+        shape = self._muon_shape(tokens, options) if is_muon else self._adamw_shape(tokens, options)
+        epochs, step_tokens = MUON_EPOCHS if is_muon else MAX_EPOCHS, shape.batch_size * shape.context
+        max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(epochs * tokens.count / step_tokens))
+        expected = min(max_steps, compute.steps(shape, vocabulary_size(self.model))) if compute else max_steps
+        if is_muon:
+            lr, decay = self._muon_lr(tokens, shape.context, expected), MUON_WEIGHT_DECAY
+        else:
+            lr, decay = _adamw_lr(shape.width, options.lora), 0.0
         return Plan(
-            context=context,
-            row_tokens=context,
-            batch_size=batch_size,
-            lr=options.lr or float(f"{lr * (LORA_LR_RATIO if options.lora else 1):.1g}"),
-            weight_decay=options.weight_decay or 0.0,
-            expected_steps=min(max_steps, compute.steps(shape, vocabulary_size(self.model))) if compute else max_steps,
+            context=shape.context,
+            row_tokens=shape.context,
+            batch_size=shape.batch_size,
+            lr=options.lr or lr,
+            weight_decay=decay if options.weight_decay is None else options.weight_decay,
+            expected_steps=expected,
             max_steps=max_steps,
-            optimizer="adamw",
-            max_grad_norm=1.0,
+            optimizer="muon" if is_muon else "adamw",
+            max_grad_norm=Plan.max_grad_norm if is_muon else ADAMW_MAX_GRAD_NORM,
         )
 
     def _optimizer(self, options: TrainOptions) -> str:
@@ -134,29 +139,25 @@ class BaseModel:
             is_ours = has_our_graph or "preset" in trained or trained.get("optimizer") == "muon"
         return options.optimizer or ("muon" if is_ours and not (options.lora or options.lr) else "adamw")
 
-    def _choose_for_muon(self, tokens: Tokens, options: TrainOptions, compute: Compute | None) -> Plan:
-        """As for a new model of this size, but gentler, so that it keeps what it knows."""
-        sizes = self.model.config.get_text_config()
-        context = int(min(self.window, MUON_STEP_TOKENS // 2))
+    def _adamw_shape(self, tokens: Tokens, options: TrainOptions) -> Shape:
+        sizes, count = self.model.config.get_text_config(), tokens.count
+        step_tokens = min(STEP_TOKENS, max(count // STEPS_PER_EPOCH, SMALLEST_BATCH * SMALLEST_CONTEXT))
+        context = options.context or int(min(self.window, LONGEST_WINDOW, step_tokens // 2, count))
+        batch_size = options.batch_size or max(2, step_tokens // context)
+        return Shape(sizes.num_hidden_layers, sizes.hidden_size, context, batch_size)
+
+    def _muon_shape(self, tokens: Tokens, options: TrainOptions) -> Shape:
+        """The context and the batch are fitted to the text as a new model's are."""
+        sizes, context = self.model.config.get_text_config(), int(min(self.window, MUON_STEP_TOKENS // 2))
         shape = Shape(sizes.num_hidden_layers, sizes.hidden_size, context, MUON_STEP_TOKENS // context)
-        plan = plan_for(shape, options, tokens.count, len(self.tokenizer), compute)
-        max_steps = options.steps or max(MIN_PLANNED_STEPS, math.ceil(MUON_EPOCHS * tokens.count / plan.step_tokens))
-        decay = MUON_WEIGHT_DECAY if options.weight_decay is None else options.weight_decay
-        expected, lr, own = min(plan.expected_steps, max_steps), MUON_LR, self.record.get("metrics", {})
-        if (
-            "steps" in own
-            and tokens.quick_score(self.model, plan.context, FAMILIAR_TOKENS).loss < FAMILIAR * own["loss"]
-        ):
-            # On text like its own, a short run cannot win back what large updates would shake loose.
-            lr *= min(1, max(0.1, 0.5 * math.sqrt(expected / own["steps"])))
-        chosen: dict[str, Any] = {
-            "lr": options.lr or float(f"{lr:.2g}"),
-            "weight_decay": decay,
-            "layers": None,
-            "width": None,
-            "heads": None,
-        }
-        return dataclasses.replace(plan, expected_steps=expected, max_steps=max_steps, **chosen)
+        return adapt_shape(shape, options, tokens.count, math.inf)
+
+    def _muon_lr(self, tokens: Tokens, context: int, steps: int) -> float:
+        """Lower for a short run on text like the base's own: it could not relearn what large updates would undo."""
+        lr, own = MUON_LR, self.record.get("metrics", {})
+        if "steps" in own and tokens.quick_score(self.model, context, FAMILIAR_TOKENS).loss < FAMILIAR * own["loss"]:
+            lr *= min(1, max(0.1, 0.5 * math.sqrt(steps / own["steps"])))
+        return float(f"{lr:.2g}")
 
     def complete(self, plan: Plan, tokens: Tokens, options: TrainOptions) -> Plan:
         return dataclasses.replace(
@@ -183,7 +184,7 @@ class BaseModel:
         tokenizer = self.tokenizer
         tokens = set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)
         longer = [token for token in tokens if len(token) > 1]
-        return sorted(text.characters - tokens) if longer and all(map(_BYTE_TOKEN.fullmatch, longer)) else []
+        return sorted(text.characters - tokens) if longer and all(map(BYTE_TOKEN.fullmatch, longer)) else []
 
     def _add_rows(self, seed: int) -> None:
         if embedding_rows(self.tokenizer) == self.old_rows:

@@ -37,6 +37,7 @@ LOGIT_GAIN = 1.3  # tuned on Shakespeare and on Python's library
 class NewModel:
     switches: dict[str, Any]  # config fields, from --config and --set
     window = math.inf
+    digest = None  # of a base from the Hub
 
     def make_tokenizer(
         self, split: Split, options: TrainOptions, compute: Compute | None

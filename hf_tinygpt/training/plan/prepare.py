@@ -13,7 +13,7 @@ from ..step.precision import choose_precision
 from ..tokens.prepare import Tokens
 from .base_model import BaseModel
 from .new_model import NewModel
-from .sizing import Plan
+from .sizing import Compute, Plan
 
 Start = NewModel | BaseModel
 
@@ -37,6 +37,7 @@ def starting_point(options: TrainOptions, clock: Clock, switches: dict[str, Any]
 
 
 def plan_run(tokens: Tokens, start: Start, options: TrainOptions, run: Run, resumed: Plan | None = None) -> Plan:
+    """Choose all that the options leave open. A `resumed` plan is only fitted to this machine."""
     count = run.processes.count
     if plan := resumed:
         if plan.precision == "bf16":  # this may be another device
@@ -44,8 +45,7 @@ def plan_run(tokens: Tokens, start: Start, options: TrainOptions, run: Run, resu
         if plan.batch_size % count:
             raise InputError(f"This run's batch of {plan.batch_size} cannot be shared by {count} processes.")
     else:
-        by_row = dataclasses.replace(options, context=tokens.row_length(options))
-        plan = start.choose_sizes(tokens, by_row, run.compute_left())
+        plan = _choose_sizes(tokens, start, options, run.compute_left())
         plan = dataclasses.replace(
             plan,
             context=options.context or tokens.context(plan, start.window),
@@ -64,4 +64,9 @@ def fresh_plan(tokens: Tokens, start: Start, options: TrainOptions, run: Run) ->
     """The sizes that a new run would choose, with the whole budget before it."""
     compute = run.compute_left()
     whole = compute and dataclasses.replace(compute, seconds=compute.seconds + run.clock.elapsed())
-    return start.choose_sizes(tokens, dataclasses.replace(options, context=tokens.row_length(options)), whole)
+    return _choose_sizes(tokens, start, options, whole)
+
+
+def _choose_sizes(tokens: Tokens, start: Start, options: TrainOptions, compute: Compute | None) -> Plan:
+    """Size the run by the mean length of a row, which for conversations is less than the context."""
+    return start.choose_sizes(tokens, dataclasses.replace(options, context=tokens.row_length(options)), compute)

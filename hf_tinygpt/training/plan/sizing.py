@@ -42,6 +42,7 @@ SHAPES = (
 )
 HEAD_SIZE = 64
 SAMPLE_TEMPERATURE = 0.8
+ADAMW_MAX_GRAD_NORM = 1.0  # for fine-tuning with AdamW alone
 
 MAX_EPOCHS = 25  # in one round of a timed run; validation loss had stopped falling by then
 TEACHER_EPOCHS, MIN_TEACHER_STEPS = 9, 400
@@ -142,7 +143,7 @@ def largest_shape(
 ) -> Shape:
     """The largest that both the budget and the text can fill. A run by steps does not depend on the machine."""
     for shape in reversed(shapes):
-        steps = _affordable_steps(_adapt(shape, options, tokens, longest), options, vocab_size, compute)
+        steps = _affordable_steps(adapt_shape(shape, options, tokens, longest), options, vocab_size, compute)
         if tokens >= shape.min_tokens and steps >= (shape.min_steps if compute else shape.min_given_steps):
             break
     return shape
@@ -160,11 +161,12 @@ def plan_for(
     compute: Compute | None,
     longest: float = math.inf,
 ) -> Plan:
-    shape = _adapt(shape, options, tokens, longest)
+    """The steps, learning rate and weight decay for a new model of this shape. `longest` limits the context."""
+    shape = adapt_shape(shape, options, tokens, longest)
     epoch = tokens / (shape.batch_size * shape.context)  # in steps
     steps = _affordable_steps(shape, options, vocab_size, compute)
-    longest = max(MIN_PLANNED_STEPS, MAX_EPOCHS * epoch)
-    max_steps = options.steps or math.ceil(teacher_steps(epoch) if has_time_for_teachers(steps, epoch) else longest)
+    alone = max(MIN_PLANNED_STEPS, MAX_EPOCHS * epoch)  # the most steps, for a model without teachers
+    max_steps = options.steps or math.ceil(teacher_steps(epoch) if has_time_for_teachers(steps, epoch) else alone)
     steps = min(steps, max_steps)
     lr = options.lr or _learning_rate(steps, epoch, shape)
     return Plan(
@@ -181,7 +183,7 @@ def plan_for(
     )
 
 
-def _adapt(shape: Shape, options: TrainOptions, tokens: int, longest: float) -> Shape:
+def adapt_shape(shape: Shape, options: TrainOptions, tokens: int, longest: float) -> Shape:
     """The shape under the user's own choices, with smaller steps for a short text, and no context above `longest`."""
     step_tokens = min(shape.batch_size * shape.context, tokens // STEPS_PER_EPOCH)
     useful = min(tokens / WINDOWS_PER_EPOCH, longest)

@@ -16,7 +16,7 @@ CHANGED_SHARE = 0.05  # of its input tokens
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Summed. The gradient is the probabilities less the targets' own, so it is all that is kept."""
+    """The summed loss. Its gradient, the probabilities less the one-hot targets, is all that is kept for backward."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, teacher_logits: Tensor | None) -> Tensor:

@@ -39,6 +39,10 @@ def free_memory(device: torch.device) -> int:
     return max(0, min(limits))
 
 
+def _model_bytes(weights: int, copies: int, trained_copies: int) -> int:
+    return 4 * weights * (copies + COPIES_OF_A_TRAINED_WEIGHT * trained_copies)
+
+
 def _batch_bytes(config: PreTrainedConfig, rows: int, context: int, device: torch.device) -> int:
     sizes = config.get_text_config()
     width = sizes.hidden_size
@@ -52,8 +56,8 @@ def _batch_bytes(config: PreTrainedConfig, rows: int, context: int, device: torc
 
 
 def training_bytes(config: PreTrainedConfig, weights: int, rows: int, context: int, device: torch.device) -> int:
-    """Roughly, for one process that trains all the weights."""
-    return 4 * weights * (1 + COPIES_OF_A_TRAINED_WEIGHT) + _batch_bytes(config, rows, context, device)
+    """Roughly what one process needs to train all the weights."""
+    return _model_bytes(weights, copies=1, trained_copies=1) + _batch_bytes(config, rows, context, device)
 
 
 def check_memory(
@@ -64,7 +68,7 @@ def check_memory(
     copies = processes.count if device.type == "cpu" else 1  # of the model, in one memory
     rows = plan.batch_size * copies // processes.count
     new_copies = copies - (loaded and device.type == "cpu")
-    for_model = 4 * weights * (new_copies + (0 if plan.lora_rank else COPIES_OF_A_TRAINED_WEIGHT * copies))
+    for_model = _model_bytes(weights, new_copies, trained_copies=0 if plan.lora_rank else copies)
     for_batch = _batch_bytes(config, rows, context, device)
     if for_model + for_batch > (free := free_memory(device)):
         fix = "Lower --batch-size or --context" if for_model < free else "Use a smaller model, or --lora for a base"

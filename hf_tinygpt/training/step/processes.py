@@ -72,7 +72,7 @@ class Processes:
 
 
 def plain_accelerator(device: torch.device) -> Accelerator:
-    """The plan decides precision, compiling and the batch, whatever `accelerate config` says."""
+    """An Accelerator that ignores `accelerate config`: the plan decides precision, compiling and the batch."""
     return Accelerator(
         cpu=device.type == "cpu",
         mixed_precision="no",
