@@ -246,13 +246,13 @@ def evaluate_command(
     **keywords: Any,
 ) -> None:
     """Score any causal language model on all of a text, in bits per byte, and say what that means."""
+    from .evaluation.documents import verdict_with_table
     from .evaluation.verdict import verdict
 
-    if per_document is not None:
-        from .evaluation.documents import write_document_scores
-
-        write_document_scores(model, data, per_document, **keywords)
-    judged = verdict(model, data, **keywords)
+    if per_document is None:
+        judged = verdict(model, data, **keywords)
+    else:
+        judged = verdict_with_table(model, data, per_document, **keywords)
     score = judged.score
     if as_json:
         print(json.dumps(dataclasses.asdict(score) | {"verdict": judged.figures()}))

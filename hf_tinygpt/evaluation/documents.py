@@ -9,29 +9,38 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.chat_format import ChatFormat
 from ..data.conversations import as_text
-from ..data.read.sources import Data, read_data
+from ..data.read.sources import Data
 from ..data.store import Text
-from ..inference.loading import ModelSource, open_model
+from ..inference.loading import open_model
 from ..runtime.errors import InputError
 from ..runtime.terminal import json_line, say, spreadsheet_text
 from ..storage.atomic import replacing
-from .evaluate import checked_context
+from .evaluate import checked_context, read_scored_data
 from .logprobs import Nats, group_nats, score_texts, total_bits
 from .options import EvalOptions
+from .record import RunRecord
 from .scoring import collator_for
+from .verdict import Verdict, judge_data
 
 # The text is first: a spreadsheet that splits at semicolons respects only a quote that opens the line.
 COLUMNS = ("text", "document", "bits_per_byte", "bits", "tokens", "bytes")
 
 
-def write_document_scores(source: ModelSource, data: list[str], name: str, **keywords: Any) -> None:
+def verdict_with_table(source: str, data: list[str], name: str, **keywords: Any) -> Verdict:
+    """`verdict`, after writing a row for each document to the file of that name."""
     options, file = EvalOptions.from_keywords(keywords), Path(name).expanduser()
     _check_target(file)
-    scored = read_data(data, None, options)
+    run, scored = RunRecord.load(source), read_scored_data(data, None, options, quiet=False)
     if file.exists() and any(Path(each).exists() and file.samefile(each) for each in scored.files):
         raise InputError(f"--per-document {file} is also part of the data. Choose another file.")
     model, tokenizer = open_model(source, None, options.device)
-    context = checked_context(model, tokenizer, scored.text, options.context)
+    _write_table(file, model, tokenizer, scored, checked_context(model, tokenizer, scored.text, options.context))
+    return judge_data(model, tokenizer, scored, options.context, run, progress=True)
+
+
+def _write_table(
+    file: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, scored: Data, context: int
+) -> None:
     is_csv, rows = file.suffix.lower() == ".csv", 0
     # Without a byte-order mark, Excel reads a CSV file in the system's code page.
     with replacing(file) as partial, partial.open("w", encoding="utf-8-sig" if is_csv else "utf-8", newline="") as out:

@@ -75,8 +75,18 @@ def verdict(
             raise InputError("This model has no record of its run, so it has no held-out text. Give some to score.")
         return judge_run(*open_model(model, tokenizer, options.device), run)
     scored = read_scored_data(data, texts, options, quiet)
-    model, tokenizer = open_model(model, tokenizer, options.device)
-    score = score_data(model, tokenizer, scored, options.context, progress=not quiet)
+    return judge_data(*open_model(model, tokenizer, options.device), scored, options.context, run, progress=not quiet)
+
+
+def judge_data(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    scored: Data,
+    context: int | None,
+    run: RunRecord | None,
+    progress: bool,
+) -> Verdict:
+    score = score_data(model, tokenizer, scored, context, progress)
     if scored.conversations:
         excerpts = Excerpts.of_conversations(scored.conversations, scored.conversations)
     else:
