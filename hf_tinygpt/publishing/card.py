@@ -17,7 +17,7 @@ from .. import __version__
 from ..inference.loading import vocabulary_size, window_size
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..model.hub_tinygpt import CARD, Card, loading_example, weights_digest
-from ..runtime.terminal import printable, say
+from ..runtime.terminal import first_few, printable, say
 from ..storage.atomic import file_digest
 from ..storage.folder import OutputFolder
 from ..storage.layout import PRIVATE
@@ -90,8 +90,7 @@ def _one_line(text: str) -> str:
 
 
 def describe_files(files: Sequence[str]) -> str:
-    names = ", ".join(map(literal, files[:FILES_SHOWN]))
-    return names + (f" and {len(files) - FILES_SHOWN:,} more" if len(files) > FILES_SHOWN else "")
+    return first_few(files, FILES_SHOWN, show=literal, between=", ")
 
 
 def library_versions() -> dict[str, str]:

@@ -8,7 +8,8 @@ import re
 import shlex
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import psutil
 
@@ -72,9 +73,9 @@ def as_argument(path: os.PathLike[str]) -> str:
     return f"./{text}" if text.startswith("-") else text
 
 
-def first_few(items: Sequence[str], most: int = 20) -> str:
-    """Each in quotes, and a count of the rest."""
-    return " ".join(map(repr, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+def first_few(items: Sequence[Any], most: int = 20, show: Callable[[Any], str] = repr, between: str = " ") -> str:
+    """The first items, by default each in quotes, and a count of the rest."""
+    return between.join(map(show, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def format_size(size: float) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError
+from ...runtime.terminal import first_few
 
 MAX_LOOSE_TENSORS = 256  # held directly by one module; pairing them takes quadratic time
 _BIAS_WORDS = {"bias", "beta", "shift", "offset", "b"}
@@ -42,8 +43,7 @@ def unsupported(problem: str) -> InputError:
 
 
 def listed(things: Iterable[object], most: int = 8) -> str:
-    names = list(map(str, things))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return first_few(list(things), most, show=str, between=", ")
 
 
 def words_in_order(name: str) -> list[str]:
