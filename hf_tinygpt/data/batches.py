@@ -133,8 +133,4 @@ def collate_examples(
     if replies_only:
         targets = targets[is_reply]
         return {"input_ids": inputs, "labels": targets, "shift_labels": targets, "logits_to_keep": is_reply}
-    return {
-        "input_ids": inputs,
-        "labels": pad(targets, (1, -1), value=IGNORED),
-        "shift_labels": targets,
-    }
+    return {"input_ids": inputs, "labels": pad(targets, (1, -1), value=IGNORED), "shift_labels": targets}

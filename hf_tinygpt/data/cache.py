@@ -13,7 +13,7 @@ from ..runtime.bars import progress_bar
 from ..storage.atomic import is_intact, writing_whole
 from .encoding import BATCH_CHARACTERS, BATCH_PIECES, TokenStream, encoded_batches
 from .store import Text
-from .tokenizer import embedding_rows, tokenizer_digest
+from .tokenizer import embedding_rows, rules_digest
 
 MAPPED_ON_WINDOWS_FROM_BYTES = 100_000_000
 
@@ -40,7 +40,7 @@ class TokenCache:
     def __init__(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         self.folder = folder
         self.tokenizer = tokenizer
-        self.tokenizer_digest = tokenizer_digest(tokenizer)
+        self.rules_digest = rules_digest(tokenizer)
         self.id_type = np.uint16 if embedding_rows(tokenizer) <= 2**16 else np.int32
 
     def find(self, text: Text) -> TokenStream | None:
@@ -67,5 +67,5 @@ class TokenCache:
         return CachedStream(ids_file, marks_file, self.id_type)
 
     def _files(self, text: Text) -> tuple[Path, Path]:
-        key = hashlib.sha256(f"{text.sha256} {self.tokenizer_digest}".encode()).hexdigest()[:32]
+        key = hashlib.sha256(f"{text.sha256} {self.rules_digest}".encode()).hexdigest()[:32]
         return self.folder / f"{key}.ids", self.folder / f"{key}.marks"

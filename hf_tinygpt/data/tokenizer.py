@@ -11,7 +11,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from ..runtime.errors import InputError
 from ..runtime.terminal import say
-from ..storage.folder import save_tokenizer as save_tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 PADDING = "<|pad|>"  # not END_OF_TEXT: collators drop the labels of padding, and samples would then never end
@@ -119,8 +118,8 @@ def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
 
-def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The same for tokenizers that give the same ids."""
+def rules_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A hash of all that decides how the tokenizer encodes a text."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = json.loads(backend.to_str()) if backend else {"model": tokenizer.get_vocab()}
     parts = [rules.get(part) for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
@@ -129,5 +128,5 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def embedding_rows(tokenizer: PreTrainedTokenizerBase) -> int:
-    """The rows that its ids need: more than `len(tokenizer)` if they have gaps."""
+    """The embedding rows that its ids need: more than `len(tokenizer)` if they have gaps."""
     return max(tokenizer.get_vocab().values()) + 1

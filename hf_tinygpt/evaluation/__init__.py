@@ -1,1 +1,1 @@
-"""Bits per byte."""
+"""Scoring a model on a text, and a run's verdict and report."""

@@ -75,6 +75,7 @@ def score_texts(
 ) -> Iterator[tuple[str, list[int], Nats]]:
     """Each text with its tokens and their losses. Given the number of texts, it shows a progress bar."""
     start = start_token_id(tokenizer)
+    # With no start token, nothing predicts a text's first token: it costs a uniform guess.
     opening, guess = ([], [math.log(vocabulary_size(model))]) if start is None else ([start], [])
     with progress_bar(total=bar_texts, desc="Scoring", unit="text", delay=2, leave=False, disable=not bar_texts) as bar:
         for batch in constrained_batches(texts, BATCH_CHARACTERS // 10, strict=False):

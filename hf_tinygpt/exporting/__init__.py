@@ -1,1 +1,1 @@
-"""Models that run without this package: a stock Transformers class, GGUF or ONNX, each checked once written."""
+"""Models that run without this package: a stock class, GGUF, ONNX or a web page, each checked once written."""

@@ -23,7 +23,7 @@ _HELD_BY_ALL = {
 }
 # Any other field must have its default. For stock classes and GGUF, architectures.py also limits the combinations.
 HELD = {
-    "transformer_lens": _HELD_BY_ALL | {"qk_norm", "partial_rotary_factor"},
+    "transformer_lens": _HELD_BY_ALL,
     "transformers": _HELD_BY_ALL,
     "gguf": _HELD_BY_ALL,
     "onnx": _HELD_BY_ALL,

@@ -13,7 +13,8 @@ from ..data.read.sources import Data, Paths
 from ..publishing.card import CardFacts, library_versions, literal, public_name
 from ..runtime.bars import progress_bar
 from ..runtime.errors import InputError
-from ..storage.folder import OutputFolder, tie_tokenizer
+from ..storage.folder import OutputFolder
+from ..storage.saving import tie_tokenizer
 from .importer import Importer, shown_context
 from .options import ImportOptions
 from .read.contents import Contents

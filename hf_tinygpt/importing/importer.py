@@ -83,7 +83,7 @@ class Importer:
         check_complete(self.contents, self.anatomy)
         choice = first_choice(self.switches)
         context = self._context(choice.tables)
-        search = Search(self.switches, lambda choice: 0.0)
+        search = Search(self.switches, lambda choice: 0.0)  # only to list the other models; none is run
         unknown = [
             name
             for name, switch in self.switches.items()
@@ -112,8 +112,8 @@ class Importer:
         if not self.anatomy.qk_norms:
             return causes
         return (
-            f"Its QK norm must be on each head, come before any rotation, and be an RMS norm "
-            f"unless its other norms are layer norms. {causes}"
+            "Its QK norm must be on each head, come before any rotation, and be an RMS norm unless its other norms "
+            f"are layer norms. {causes}"
         )
 
     def _build(self, choice: Choice, context: Finding, reasons: dict[str, str]) -> ImportResult:

@@ -38,6 +38,10 @@ def _one_of(choices: tuple[str, ...], help: str) -> Any:
     return option(_SWITCHES, str, any_case_of(choices), f"{help}: {', '.join(choices)}.", metavar="NAME")
 
 
+def _epsilon(help: str) -> Any:
+    return option(_SWITCHES, float, number(1e-30, 1), help, metavar="X")
+
+
 def _name_or_number(names: tuple[str, ...]) -> Check:
     def check(value: Any) -> str | float:
         try:
@@ -79,15 +83,11 @@ class ImportOptions(Options):
     activation: str | None = _one_of(ACTIVATIONS, "The MLP's activation")
     norm_placement: str | None = _one_of(PLACEMENTS, "Norms before each sub-layer, or after its residual sum")
     norm_type: str | None = _one_of(NORM_TYPES, "The kind of norm")
-    norm_eps: float | None = option(_SWITCHES, float, number(1e-30, 1), "The norms' epsilon.", metavar="X")
-    final_norm_eps: float | None = option(
-        _SWITCHES, float, number(1e-30, 1), "The final norm's, if it differs.", metavar="X"
-    )
+    norm_eps: float | None = _epsilon("The norms' epsilon.")
+    final_norm_eps: float | None = _epsilon("The final norm's, if it differs.")
     qk_norm: str | None = _one_of(QK_NORMS, "A norm on each head's queries and keys")
     qk_norm_type: str | None = _one_of(QK_NORM_TYPES, "Its kind, where the other norms are layer norms")
-    qk_norm_eps: float | None = option(
-        _SWITCHES, float, number(1e-30, 1), "The QK norm's epsilon, if it differs.", metavar="X"
-    )
+    qk_norm_eps: float | None = _epsilon("The QK norm's epsilon, if it differs.")
     embedding_scale: str | float | None = option(
         _SWITCHES,
         str,

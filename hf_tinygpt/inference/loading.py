@@ -62,6 +62,11 @@ def foreign_tokenizer(name: str | Path) -> str:
     )
 
 
+def check_has_config(folder: Path, name: str) -> None:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} holds no model: it has no config.json. Give the --out folder of a finished run.")
+
+
 def check_settings_files(folder: Path) -> None:
     """Name a damaged config.json or generation_config.json. Transformers passes over the second without a word."""
     kind, file = read_config(folder)["model_type"], folder / "config.json"
@@ -89,8 +94,8 @@ def load_model(name: str, device: torch.device) -> Any:
     path = Path(name)
     if path.is_file():
         raise InputError(f"{name} is a file. Give the folder that holds the model's config.json.")
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise InputError(f"{name} holds no model: it has no config.json. Give the --out folder of a finished run.")
+    if path.is_dir():
+        check_has_config(path, name)
     if folder := _settings_folder(name):
         check_settings_files(folder)
     try:
@@ -132,7 +137,7 @@ def spare_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ra
 
 
 def end_token_ids(settings: Any) -> list[int]:
-    """Of a config or a generation config, which holds none, one or several."""
+    """The end tokens of a config or a generation config, which holds none, one or several."""
     ends = getattr(settings, "eos_token_id", None)
     if ends is None:
         return []
@@ -159,7 +164,7 @@ def inference(model: PreTrainedModel) -> Iterator[None]:
 
 
 def check_causal(model: PreTrainedModel) -> None:
-    """The Auto class also opens encoders such as BERT, which see the token that they are asked to predict."""
+    """Refuse a model that sees later tokens. The Auto class also opens encoders such as BERT, which do."""
     last = vocabulary_size(model) - 1
     probe = torch.tensor([[last // 2, last // 3], [last // 2, last]], device=model.device)
     with inference(model):

@@ -173,7 +173,9 @@ class Sampler:
                 torch.manual_seed(seed)
             yield
 
-    def draw(self, count: int, on_text: OnText = None, advance: Callable[[float], Any] = float) -> list[Sample]:
+    def draw(
+        self, count: int, on_text: OnText = None, advance: Callable[[float], Any] = lambda done: None
+    ) -> list[Sample]:
         """That many samples, or fewer if time runs out. `advance` is told of the work done, in samples."""
         samples: list[Sample] = []
         is_fast = count > 1 and self._has_fast_loop()

@@ -10,7 +10,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from huggingface_hub.utils import httpx, validate_repo_id
 from safetensors import SafetensorError
 
-from ..inference.loading import check_settings_files
+from ..inference.loading import check_has_config, check_settings_files
 from ..model.hub_tinygpt import SETTINGS_FILES, Card, Files, read_files
 from ..runtime.errors import InputError
 from ..runtime.terminal import format_size, say
@@ -31,8 +31,7 @@ def push(model: str | os.PathLike[str], repo: str, *, public: bool = False, toke
         raise InputError(f"{repo!r} lacks its owner. Write OWNER/{repo}, with your Hub user name or organisation.")
     source, api = os.path.expanduser(model), PackageUploader(token=token)
     folder = model_folder(source, api)
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{source} holds no model: it has no config.json. Give the --out folder of a finished run.")
+    check_has_config(folder, source)
     if not any(folder.glob("model*.safetensors")):
         raise InputError(f"{source} has no model.safetensors. Load the model, and call save_pretrained.")
     check_settings_files(folder)

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from ..model import hub_tinygpt as hub
 from ..model.configuration_tinygpt import fits_digest, vocabulary_digest
 from ..model.hub_tinygpt import CONFIG, SETTINGS_FILES, TEMPLATE, Card, Files, digest, vocabulary_of
-from ..storage.folder import save_tokenizer
 from ..storage.reading import own_tokenizer
+from ..storage.saving import save_tokenizer
 from . import edits
 
 

@@ -12,14 +12,14 @@ import filelock
 from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..model.configuration_tinygpt import vocabulary_digest
 from ..model.hub_tinygpt import TinyGPTHubMixin
 from ..runtime.errors import InputError
-from ..runtime.terminal import say, without_library_bars
+from ..runtime.terminal import say
 from . import layout
 from .atomic import file_digest, flush_to_disk, writing_whole
 from .layout import CARD, MODEL_FILES, ONNX_FILE
 from .reading import read_record
+from .saving import save_model
 
 RECORD_FORMAT_VERSION = 1
 _ANY_MODEL = (*MODEL_FILES, ONNX_FILE)
@@ -28,43 +28,13 @@ _ABOUT_THE_MODEL = (CARD, layout.METRICS, layout.SWITCHES, layout.EXCERPTS, layo
 
 
 def check_name(out: Path) -> None:
-    """Safetensors, tokenizers and ONNX Runtime open only paths that are valid UTF-8."""
+    """Refuse a path that is not valid UTF-8, which safetensors, tokenizers and ONNX Runtime cannot open."""
     if any("\ud800" <= character <= "\udfff" for character in str(out)):
         raise InputError(f"--out {str(out).encode(errors='backslashreplace').decode()} is not valid UTF-8. Rename it.")
 
 
-def tie_tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
-    """Mark the weights as trained with this tokenizer, wherever they are saved from now on."""
-    vocabulary = tokenizer.get_vocab() if tokenizer is not None and tokenizer.is_fast else {}
-    model.config.tokenizer_digest = vocabulary_digest(vocabulary, model.config.get_text_config().vocab_size)
-    if isinstance(model, TinyGPTHubMixin):  # for `push_to_hub`
-        vars(model).update(tokenizer_digest=model.config.tokenizer_digest, trained_with=tokenizer)
-
-
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """As `save_pretrained`, but an ordinary token that stands in for padding stays ordinary when loaded again.
-
-    Transformers would mark it special, and decoding would then drop it, unless the config has a list of added tokens.
-    """
-    tokenizer.save_pretrained(folder)
-    file, padding = folder / "tokenizer_config.json", tokenizer.added_tokens_decoder.get(tokenizer.pad_token_id)
-    settings = json.loads(file.read_bytes())
-    if padding is not None and not padding.special:
-        settings.setdefault("added_tokens_decoder", {})
-    # Transformers indents by 2, so the file's digest in a run's record shows whether it has been saved again since.
-    file.write_bytes(json.dumps(settings, indent=4).encode() + b"\n")
-
-
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
-    tie_tokenizer(model, tokenizer)
-    with without_library_bars():
-        model.save_pretrained(folder)
-    if tokenizer is not None:
-        save_tokenizer(tokenizer, folder)
-
-
 def _identity(path: Path) -> tuple[int, int] | None:
-    """The same for every name of one file or folder; None if there is none."""
+    """Its device and inode, which every name of one file or folder shares. None if it does not exist."""
     try:
         return (status := path.stat()).st_dev, status.st_ino
     except (OSError, ValueError):
@@ -239,7 +209,7 @@ class OutputFolder:
         shutil.rmtree(self._staging, ignore_errors=True)
 
     def _replace_snapshots(self, has_own: bool) -> None:
-        """An earlier run's go with its model. The new run's are in place already, unless they waited for this."""
+        """Remove an earlier run's snapshots, and move in the new run's if it saved them under `unfinished`."""
         waiting, final = self.unfinished / layout.SNAPSHOTS, self.private / layout.SNAPSHOTS
         if waiting.exists() or not has_own:
             shutil.rmtree(final, ignore_errors=True)

@@ -18,7 +18,7 @@ from ..runtime.errors import InputError
 from ..runtime.mps import TRAINS_FROM_PARAMETERS
 from ..runtime.terminal import say
 from ..storage import layout
-from ..storage.folder import tie_tokenizer
+from ..storage.saving import tie_tokenizer
 from .budget import Clock
 from .checkpoint import Checkpoint
 from .loop import fit

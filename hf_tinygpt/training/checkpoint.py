@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..data.tokenizer import load_tokenizer, save_tokenizer
+from ..data.tokenizer import load_tokenizer
 from ..evaluation.scoring import Score
 from ..model.configuration_tinygpt import TinyGPTConfig
 from ..runtime.errors import InputError
 from ..runtime.terminal import say
 from ..storage.atomic import PARTIAL, is_intact, writing_whole
+from ..storage.saving import save_tokenizer
 from .output.best import Trained, copy_into
 from .plan.sizing import Plan
 from .schedule import Round, Schedule

@@ -19,7 +19,7 @@ from .skipping import Skipped
 from .tables import TABLES
 
 MAX_CONVERSATION_BYTES = 500 * 10**6  # they are kept in memory
-RECORDS_PER_FAILURE = 10  # if more than one record in so many is unusable, their file is
+RECORDS_PER_FAILURE = 10  # a file is refused if more than one record in so many is unusable
 EXAMINED_RECORDS = 100  # at a time, to tell what they hold
 MAX_EXAMINED_RECORDS = 100_000
 HOPELESS_FAILURES = 1000  # once they are also most of the records so far, reading stops

@@ -14,7 +14,7 @@ from .skipping import Skipped
 # In each, the first name that a record has set is taken.
 REQUESTS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "context", "user", "human")
 REPLIES = ("output", "completion", "response", "solution", "answer", "answers", "reply", "outputs", "target", "targets")
-REPLIES_TO_USER = ("assistant", "bot")  # beside any other, `user` is more likely a person's name
+REPLIES_TO_USER = ("assistant", "bot")  # without one of these, a field `user` is more likely a person's name
 SYSTEM = ("system", "system_prompt", "system_message")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

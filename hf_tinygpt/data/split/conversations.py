@@ -65,7 +65,7 @@ def requests(conversation: Conversation) -> str:
 
 
 def _plain_requests(conversation: Conversation) -> str:
-    """Without the differences between two people who type the same question."""
+    """The requests without case, spacing and end punctuation, which differ when two people type one question."""
     return " ".join(requests(conversation).casefold().split()).rstrip(" ?!.")
 
 

@@ -35,7 +35,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def letters_of(data: bytes) -> bytes:
-    """Without spacing, punctuation and case, which rewrapping, quoting and markup change."""
+    """The text without spacing, punctuation and case, which rewrapping, quoting and markup change."""
     return data.translate(_LOWER_CASE, _IGNORED)
 
 
@@ -155,7 +155,10 @@ class _ShingleIndex:
 
 
 def _shingle_size(text: Text, passages: list[bytes]) -> int:
-    """More letters where each says less. A model with a context of three bytes tells that, and is blind to copies."""
+    """The letters in a shingle: more for a text with few bits in each.
+
+    PPMd measures those bits, with a context of three bytes so that copies in the sample do not lower them.
+    """
     sample = letters_of(text.read(0, 10_000) + text.read(text.stored // 2, 10_000) + b"".join(passages)[:10_000])
     bits_per_letter = 8 * max(1, len(pyppmd.Ppmd7Encoder(3, 2**22).encode(sample))) / max(1, len(sample))
     size = BITS_PER_DOUBLING * math.log2(text.stored) / bits_per_letter
@@ -196,7 +199,7 @@ def _is_dense(repeated: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 
 def _whole_lines(text: Text, span: Span) -> Span:
-    """Widened to the ends of its lines if they are near, or else of its words, so that no stump is trained on."""
+    """The span, widened to the ends of its lines if they are near, or else of its words, to leave no fragment."""
     start, end = span
     earliest = max(0, start - LINE_REACH)
     before, after = END * (earliest == 0) + text.read(earliest, start - earliest), text.read(end, LINE_REACH)

@@ -56,7 +56,7 @@ def split_text(text: Text, validation: Text | None = None) -> Split:
 
 
 def validation_size(text: Text) -> float:
-    """In bytes."""
+    """The bytes to hold out. A text that is too short to train on is refused."""
     if text.length < MIN_CHARACTERS:
         raise InputError(
             f"The text has {text.length} characters, and training needs at least {MIN_CHARACTERS}. "
@@ -147,7 +147,7 @@ def every_nth_document(text: Text, target: float) -> Split:
 
 
 def _stretches(text: Text, target: float) -> list[Passage]:
-    """One from each of many equal parts of the text, since any single place has a topic and a style of its own."""
+    """A passage from each of many equal parts of the text, since any one place has its own topic and style."""
     count = max(1, round(min(math.sqrt(target / 50), target / SHORTEST_STRETCH)))  # 20 of 1 kB, or 63 of 3 kB
     length, draw, passages = max(1, round(target / count)), random.Random(0), []
     for part in range(count):

@@ -98,7 +98,7 @@ def seen_share(run: RunRecord, scored: Data) -> float:
 
 
 def _finder_of(run: RunRecord) -> CopyFinder:
-    """It looks for runs of characters that are too long to be a coincidence."""
+    """A finder for runs of characters that are too long to recur by chance, judged by the model's score."""
     bits = run.score.bits_per_byte * _bytes_per_character(run.excerpts.validation)
     return CopyFinder(
         run.excerpts.training, min(LONGEST_RUN, max(SHORTEST_RUN, round(COINCIDENCE_BITS / max(1, bits))))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from ... import __version__
-from ...data.tokenizer import embedding_rows, save_tokenizer
+from ...data.tokenizer import embedding_rows
 from ...inference.loading import end_token_ids
 from ...inspecting.recording import lens_logits, recording
 from ...model.configuration_tinygpt import TOKEN_ID_FIELDS, TinyGPTConfig
@@ -25,6 +25,7 @@ from ...model.modeling_tinygpt import TinyGPTForCausalLM
 from ...runtime.errors import InputError
 from ...runtime.terminal import format_size, logging_errors_only
 from ...storage.layout import ONNX_FILE
+from ...storage.saving import save_tokenizer
 from ..check import Check, Probe, check_saved_tokenizer
 from ..destination import SIGNATURE, is_single_file
 from ..result import ExportResult, bytes_at

@@ -13,7 +13,7 @@ from ...model.configuration_tinygpt import TinyGPTConfig
 from ...model.hub_tinygpt import loading_example
 from ...publishing.card import generating_example
 from ...runtime.terminal import as_argument, shell_command
-from ...storage.folder import save_model
+from ...storage.saving import save_model
 from ..architectures import STOCK, Architecture, choose, stock_fields
 from ..check import Check, Probe, check_saved_tokenizer
 from ..folding import Decoder

@@ -62,6 +62,7 @@ def take_ownership(model: TinyGPTForCausalLM, borrowed: bool) -> None:
 
 
 def _neutral(shape: torch.Size, leaf: str) -> Tensor:
+    """A bias, a gain or a matrix that changes nothing."""
     return torch.zeros(shape) if leaf == "bias" else torch.ones(shape) if len(shape) == 1 else torch.eye(shape[0])
 
 
@@ -75,7 +76,7 @@ def _config(
     added = "learned" if table is not None and table.name not in anatomy.constants.sinusoids else "sinusoidal"
     is_rotary, has_norms = choice.positions in ROTARY, choice.norm_type != "none"
     head_size = choice.head_size * (2 if choice.mixes_norms else 1)
-    shrink = _variance_ratio(choice, choice.width)
+    eps_ratio = _variance_ratio(choice, choice.width)
     return TinyGPTConfig(
         vocab_size=vocabulary,
         hidden_size=anatomy.width,
@@ -90,8 +91,8 @@ def _config(
         embedding_norm=has_norms and choice.norms.embedding is not None,
         final_norm=has_norms and choice.norms.final is not None,
         qk_norm=choice.qk_norm != "none",
-        rms_norm_eps=choice.norm_eps * shrink,
-        final_norm_eps=(choice.final_norm_eps or choice.norm_eps) * shrink,
+        rms_norm_eps=choice.norm_eps * eps_ratio,
+        final_norm_eps=(choice.final_norm_eps or choice.norm_eps) * eps_ratio,
         position_embedding_type="rotary" if is_rotary else "none" if choice.positions == NONE else added,
         rope_parameters={"rope_type": "default", "rope_theta": choice.theta if is_rotary else 1e4},
         partial_rotary_factor=share_of(choice.rotated, head_size) if is_rotary else 1.0,
@@ -152,6 +153,7 @@ def _qk_norms(anatomy: Anatomy, choice: Choice, layer: int) -> Weights:
 
 
 def _as_qk_norm(choice: Choice) -> Choice:
+    """The choice with the QK norm's kind as its `norm_type`."""
     return choice.but(norm_type="rms") if choice.mixes_norms else choice
 
 
@@ -180,7 +182,7 @@ def _in_our_order(rows: Tensor, choice: Choice) -> Tensor:
 
 
 def _qk_factor(choice: Choice) -> float:
-    """Multiplies queries and keys, so that our model's one epsilon acts as the source's QK norm's does."""
+    """A factor for queries and keys, before their norm, under which our one epsilon acts as that norm's own."""
     if choice.qk_norm == "none":
         return 1.0
     ours = choice.norm_eps * _variance_ratio(choice, choice.width)

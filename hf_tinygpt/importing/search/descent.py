@@ -34,7 +34,7 @@ ATTENTION_AXES: list[Axis] = [
     ("positions", "rotary_size"),  # which features pair up depends on both
     ("embedding_scale",),  # with no table added, a norm can hide it from the first token
 ]
-COMPARED = {"wiring": 6, "rotary_size": 2}  # of their many options, when one switch is changed at a time
+COMPARED = {"wiring": 6, "rotary_size": 2}  # how many of their options `rivals` gives
 EXTRA_CHANGE = 6  # changing one more axis is as unlikely as an option this many times further down its list
 STEPS_PER_TRIAL = 20  # bounds the time spent passing over choices that were already tried
 
@@ -105,6 +105,7 @@ class Search:
         return best
 
     def _around(self, centre: Choice, axes: Sequence[Axis]) -> Iterator[Choice]:
+        """Every combination of changes along the axes, likeliest first."""
         options = [[{}, *changes] for axis in axes if (changes := self.changes(centre, axis))]
         queue, seen = [(0, (0,) * len(options))], set()
         while queue:

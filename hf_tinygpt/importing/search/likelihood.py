@@ -171,7 +171,7 @@ class LossSearch:
             )
 
     def _leaps(self, choice: Choice) -> Iterator[Choice]:
-        """Candidates that differ in several switches at once."""
+        """Candidates that differ in several switches at once, which `climb` cannot reach."""
         yield self.search.descend(choice, [*FIRST_TOKEN_AXES, *ATTENTION_AXES], self.trials, gain=0.97)
         # Rotating fewer features is much like rotating the last ones slowly, with a larger theta.
         rotations = (choice.but(**change) for change in self.search.changes(choice, ("rotary_size", "theta")))
@@ -256,6 +256,7 @@ class LossSearch:
 
 
 def _worth_comparing(name: str, switch: Switch, length: int) -> Switch:
+    """The switch with only those options that a loss can tell apart, in windows of that length."""
     first, *others = switch.options
     if name in SLIGHT:
         others = []

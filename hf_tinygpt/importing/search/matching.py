@@ -95,22 +95,35 @@ class Matcher:
         self.goal = self.tolerance / 8  # the search ranks by root mean square, which lies well under the largest error
 
     def find(self, context_of: Callable[[Choice], int]) -> Choice:
-        anatomy, searched = self.anatomy, searched_part(self.reference)
-        tokens = clamp(PROBE_WORK / anatomy.block_parameters, PROBE_TOKENS)
-        length = min(searched.ids.shape[1], tokens)
+        searched = searched_part(self.reference)
+        tokens = clamp(PROBE_WORK / self.anatomy.block_parameters, PROBE_TOKENS)  # in one trial
+        choice, fits_first_token = self._match_first_token(searched, tokens)
 
-        first = Probe(anatomy, searched.part(slice(tokens), 1), self.on_trial)
+        length = min(searched.ids.shape[1], tokens)
+        probe = Probe(self.anatomy, searched.part(slice(tokens // length), length), self.on_trial)
+        search, choice = self._match_rows(probe, choice, fits_first_token)
+        return self._break_ties(search, choice, searched, context_of(choice))
+
+    def _match_first_token(self, searched: Reference, tokens: int) -> tuple[Choice, Callable[[Choice], bool]]:
+        """A choice that matches each row's first token, and a test of whether another one nearly does."""
+        first = Probe(self.anatomy, searched.part(slice(tokens), 1), self.on_trial)
         near = NEAR * _root_mean_square(first.expected)
         by_first = Search(self.switches, first.error, Choice.first_token_identity)
         start = first_choice(self.switches)
 
         def explain_first_token(best: Choice, trials: int) -> None:
-            row = Probe(anatomy, self.reference.part(slice(1)), self.on_trial)  # all of it reaches the first token
+            row = Probe(self.anatomy, self.reference.part(slice(1)), self.on_trial)  # unmasked, all of a row counts
             affordable = min(trials, trials * tokens // row.ids.shape[1])
             self._refuse_if(NO_MASK, row, [start, best], [*FIRST_TOKEN_AXES, *ATTENTION_AXES], affordable)
             for suspect in (PARALLEL, CAP):
                 self._refuse_if(suspect, first, [best, start], FIRST_TOKEN_AXES, trials // 4)
 
+        choice = self._solve(by_first, first, start, FIRST_TOKEN_AXES, ("embedding_scale",), near, explain_first_token)
+        self._require_match(first, choice, FIRST_TOKEN_FAULT)
+        return choice, lambda choice: by_first.score(choice) <= near
+
+    def _match_rows(self, probe: Probe, choice: Choice, allows: Callable[[Choice], bool]) -> tuple[Search, Choice]:
+        """Go on from `choice` to one that matches whole rows. Also returns the search, which holds the scores."""
         agreed: dict[Choice, int] = {}  # how many first tokens each matches
 
         def measure(choice: Choice) -> float:
@@ -124,18 +137,14 @@ class Matcher:
             window = replace(WINDOW, sizes=sorted({2, 4, 8, max(2, agreed[longest])}))
             self._refuse_if(window, probe, [longest, best], ATTENTION_AXES, trials // 4)
 
-        choice = self._solve(by_first, first, start, FIRST_TOKEN_AXES, ("embedding_scale",), near, explain_first_token)
-        self._require_match(first, choice, FIRST_TOKEN_FAULT)
-
-        probe = Probe(anatomy, searched.part(slice(tokens // length), length), self.on_trial)
-        search = Search(self.switches, measure, allows=lambda choice: by_first.score(choice) <= near)
+        search = Search(self.switches, measure, allows=allows)
         nearly_matches = MATERIAL * self.goal / 10  # the slight switches are nearly right by now
         numbers = ("attention_scale", "theta", "qk_norm_eps")
         choice = self._solve(search, probe, choice, ATTENTION_AXES, numbers, nearly_matches, explain_attention)
         if search.score(choice) < nearly_matches:  # the wrong GELU or epsilon can pass the tolerance
             choice = search.climb(choice, lambda rival, best: search.score(rival) < POLISH_GAIN * search.score(best))
         self._require_match(probe, choice, ATTENTION_FAULT)
-        return self._break_ties(search, choice, searched, context_of(choice))
+        return search, choice
 
     def _solve(
         self,

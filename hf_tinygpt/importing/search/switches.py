@@ -32,9 +32,8 @@ def find_switches(anatomy: Anatomy, settings: dict[str, Any], layout: Layout | N
     hints = [(settings, SETTINGS), (cache, "the saved rotary cache")]
     if layout is not None:
         # nanoGPT moved from the tanh GELU to the exact one; the difference is slight.
-        known = layout.switches | (
-            {"activation": "gelu"} if layout.name == "GPT-2" and "from_nanogpt" in settings else {}
-        )
+        is_nanogpt = layout.name == "GPT-2" and "from_nanogpt" in settings
+        known = layout.switches | ({"activation": "gelu"} if is_nanogpt else {})
         hints.insert(0, (known, f"the known {layout.name} layout"))
     for values, reason in hints:
         for name, switch in switches.items():

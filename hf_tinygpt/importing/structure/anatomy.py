@@ -36,7 +36,7 @@ class Anatomy:
 
     @property
     def has_full_width_qk_norm(self) -> bool:
-        """Whether a QK norm spans all query features, which only a model of one head shares with ours."""
+        """Whether a QK norm spans all query features. Ours is on each head, so it holds that only with one head."""
         return all(wiring.head_size == wiring.query_size for wiring in self.wirings.options)
 
     def vocabularies(self) -> list[int]:
@@ -65,6 +65,7 @@ def find_anatomy(contents: Contents) -> Anatomy:
 
 
 def _best_reading(parts: list[Part], width: int, constants: Constants) -> Anatomy:
+    """Try the likeliest ways to divide the parts into blocks, and take the one with the most weights in them."""
     refusals = []
     for stacks in (numbered_stacks(parts), lone_blocks(parts, width)):
         readings: list[Anatomy] = []
@@ -81,6 +82,7 @@ def _best_reading(parts: list[Part], width: int, constants: Constants) -> Anatom
 
 
 def _read_stack(stack: list[Block], parts: list[Part], width: int, constants: Constants) -> Anatomy:
+    """Give every part a role, taking `stack` as the blocks, or refuse."""
     check_alike(stack)
     blocks, head_counts = zip(*(join_heads(block, width) for block in stack), strict=True)
     inside = {part for block in stack for part in block.values()}

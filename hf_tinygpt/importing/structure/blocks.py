@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 import torch
+from more_itertools import partition
 
 from ...runtime.errors import InputError
 from .parts import Part, is_named_bias, natural_order, parent, unsupported
@@ -36,6 +37,12 @@ def _count_matrices(item: Block) -> int:
     return sum(part.is_matrix for part in item.values())
 
 
+def _layers_and_norms(items: NumberedList) -> tuple[list[Block], list[Block]]:
+    """The items that have a matrix, and those that have none."""
+    norms, layers = partition(_count_matrices, items.values())
+    return list(layers), list(norms)
+
+
 def _whole_blocks(prefix: str, items: NumberedList) -> list[Block]:
     most = max(map(_count_matrices, items.values()))
     numbers = [number for number, item in items.items() if _count_matrices(item) >= min(most, 3)]
@@ -52,8 +59,7 @@ def _whole_blocks(prefix: str, items: NumberedList) -> list[Block]:
 
 def _alternating_halves(items: NumberedList) -> list[Block]:
     """Blocks from one flat list of attention, MLP, attention, MLP, perhaps with the norms as separate items."""
-    halves = [item for item in items.values() if _count_matrices(item)]
-    norms = [item for item in items.values() if not _count_matrices(item)]
+    halves, norms = _layers_and_norms(items)
     if len(halves) % 2:
         return []
     columns = [halves[::2], halves[1::2]]
@@ -64,8 +70,7 @@ def _alternating_halves(items: NumberedList) -> list[Block]:
 
 def _alternating_norms(items: NumberedList) -> list[Block]:
     """Blocks with no MLP, from one flat list of norms and attentions."""
-    layers = [item for item in items.values() if _count_matrices(item)]
-    norms = [item for item in items.values() if not _count_matrices(item)]
+    layers, norms = _layers_and_norms(items)
     if len(norms) < len(layers) or any(len(item) > _count_matrices(item) for item in layers):
         return []
     return [_merge({"a": layer, "b": norm}) for layer, norm in zip(layers, norms, strict=False)]
@@ -93,20 +98,19 @@ def _merge(items: dict[str, Block]) -> Block:
 def lone_blocks(parts: list[Part], width: int) -> Iterator[list[Block]]:
     """A single block with no number: every matrix except the tables, whose sizes no layer can have."""
     matrices = [part for part in parts if part.is_matrix]
-    upright = collections.Counter(len(part.weight) for part in matrices)
-    lying = {part.weight.shape[1] for part in matrices}
-    layer_sizes = {factor * size for size in lying for factor in (1, 2, 3)}
-    odd = [part for part in matrices if len(part.weight) not in layer_sizes and upright[len(part.weight)] <= 2]
-    others = [part for part in matrices if part not in odd and part.bias is None and part.weight.shape[1] == width]
+    heights = collections.Counter(len(part.weight) for part in matrices)
+    layer_heights = {factor * part.weight.shape[1] for part in matrices for factor in (1, 2, 3)}
+    tables = [part for part in matrices if len(part.weight) not in layer_heights and heights[len(part.weight)] <= 2]
+    others = [part for part in matrices if part not in tables and part.bias is None and part.weight.shape[1] == width]
     for positions in [[], *([part] for part in others[:2] + others[-1:])]:  # a context may equal the width
-        yield [{part.name: part for part in matrices if part not in odd + positions}]
+        yield [{part.name: part for part in matrices if part not in tables + positions}]
 
 
 def check_alike(blocks: list[Block]) -> None:
     """Refuse blocks that differ in their tensors or shapes."""
-    model = max(blocks, key=lambda block: sum(1 + (part.bias is not None) for part in block.values()))
+    fullest = max(blocks, key=lambda block: sum(1 + (part.bias is not None) for part in block.values()))
     for index, block in enumerate(blocks):
-        for slot, expected in model.items():
+        for slot, expected in fullest.items():
             part = block.get(slot)
             if part is None or (part.bias is None and expected.bias is not None):
                 absent = expected.name if part is None else expected.bias_name
@@ -117,9 +121,9 @@ def check_alike(blocks: list[Block]) -> None:
             if part.weight.shape != expected.weight.shape or (part.bias is None) != (expected.bias is None):
                 raise unsupported(f"The blocks differ: {part} is not like {expected}.")
         for slot, part in block.items():
-            if slot not in model:
+            if slot not in fullest:
                 raise unsupported(f"The blocks differ: only some have a tensor like {part}.")
-    for part in model.values():
+    for part in fullest.values():
         if is_named_bias(part):
             raise InputError(f"{part} is a bias whose weight is missing. Save the whole state dict again.")
 

@@ -24,7 +24,7 @@ _NAMED = {
 
 
 def name_foreign_part(tensors: dict[str, Tensor]) -> str | None:
-    """What the tensors' values or names suggest, with a tensor that shows it. It only words a refusal."""
+    """The part that the tensors' values or names suggest, and a tensor that shows it. Used only in a refusal."""
     for name, tensor in tensors.items():
         if (part := _by_values(tensor.squeeze())) is not None:
             return f"{part} ({name})"

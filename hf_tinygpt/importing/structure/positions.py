@@ -39,7 +39,7 @@ def sinusoid_table(kind: str, context: int, width: int, theta: float) -> "Tensor
 
 def to_our_rotary_layout(rows: "Tensor", kind: str, head_size: int, rotary_size: int) -> "Tensor":
     """Reorder the rotated features of each head, in a projection or a QK norm. Dot products do not change."""
-    if kind not in ROTARY[1:]:
+    if kind not in ("rotary-pairs", "rotary-reversed"):
         return rows
     order, half = list(range(head_size)), rotary_size // 2
     turned = order[:rotary_size]

@@ -86,9 +86,7 @@ class Wiring:
 
     def __str__(self) -> str:
         attention, mlp = (", ".join(map(_short, slots)) for slots in (self.attention_slots, self.mlp_slots))
-        return f"attention {attention}; {f'MLP {mlp}' if mlp else 'no MLP'}" + (
-            " (transposed)" if self.transposed else ""
-        )
+        return f"attention {attention}; {f'MLP {mlp}' if mlp else 'no MLP'}{' (transposed)' * self.transposed}"
 
 
 @dataclass(frozen=True)
@@ -133,6 +131,7 @@ def _leaf(name: str) -> str:
 
 
 def _disorder(names: Sequence[object], saved_order: Sequence[object]) -> float:
+    """A small cost for each pair of names that was saved in the other order."""
     places = [saved_order.index(name) for name in names if name in saved_order]
     return OUT_OF_ORDER * sum(before > after for before, after in itertools.combinations(places, 2))
 
@@ -165,6 +164,7 @@ def _is_named_for_both(slot: str) -> bool:
 
 
 def rank_wirings(block: Block, width: int, qk_norms: list[Part]) -> Switch:
+    """The ways to read a block's matrices as one attention and at most one MLP."""
     slots = [slot for slot, part in block.items() if part.is_matrix]
     wirings = (wiring for transposed in (False, True) for wiring in _wirings(block, slots, width, transposed))
     costs = {wiring: _wiring_cost(wiring, slots) for wiring in wirings} if len(slots) <= MAX_MATRICES else {}
@@ -223,6 +223,7 @@ def named_order(wiring: Wiring) -> str | None:
 
 
 def rank_norms(block: Block, outside: list[Part], has_mlp: bool) -> Switch:
+    """The ways to give each norm a place: at the attention, at the MLP, after the embedding, or last."""
     inner = [slot for slot, part in block.items() if not part.is_matrix]
     outer = {part.name: part for part in outside}
     count = 1 + has_mlp
@@ -246,10 +247,7 @@ def rank_norms(block: Block, outside: list[Part], has_mlp: bool) -> Switch:
             early = [name for name in rest if suggests(name, "embedding") or comes_before(outer[name], block)]
             costs[Norms(attention, mlp, embedding, final)] = (
                 _disorder([embedding, attention, mlp, final], inner or list(outer))
-                + (
-                    suggests(attention, "second norm")
-                    + (mlp is not None and suggests(mlp, "first norm") and not suggests(mlp, "second norm"))
-                )
+                + _misnamed_norms(attention, mlp)
                 + (embedding in rest and embedding not in early)
                 + (final in early)
                 + 0.1 * (embedding == PARAMETER_FREE or final is None)
@@ -258,6 +256,11 @@ def rank_norms(block: Block, outside: list[Part], has_mlp: bool) -> Switch:
     if not costs:
         raise unsupported(f"There are more norms outside the blocks than a first and a final one: {listed(outside)}.")
     return _ranked(costs)
+
+
+def _misnamed_norms(attention: str, mlp: str | None) -> int:
+    is_mlp_misnamed = mlp is not None and suggests(mlp, "first norm") and not suggests(mlp, "second norm")
+    return suggests(attention, "second norm") + is_mlp_misnamed
 
 
 def rank_tables(matrices: list[Part], biases: list[Part], sinusoids: Part | None, width: int) -> Switch:
@@ -273,7 +276,9 @@ def rank_tables(matrices: list[Part], biases: list[Part], sinusoids: Part | None
         if embedding is None or {embedding, positions, head} - {None} != set(upright):
             continue
         if tables := _tables(embedding, positions, head, biases, sinusoids):
-            costs[tables] = _disorder([embedding, positions, head], upright) + _misnamed(embedding, positions, head)
+            costs[tables] = _disorder([embedding, positions, head], upright) + _misnamed_tables(
+                embedding, positions, head
+            )
             if head is not None and tables.head is None:
                 tied_pairs.append(tables)
     if not costs:
@@ -300,7 +305,7 @@ def _tables(
     return Tables(embedding, positions or sinusoids, None if is_tied else head, next(iter(head_biases), None))
 
 
-def _misnamed(embedding: Part, positions: Part | None, head: Part | None) -> int:
+def _misnamed_tables(embedding: Part, positions: Part | None, head: Part | None) -> int:
     cost = suggests(embedding.name, "positions") + (positions is not None and not suggests(positions.name, "positions"))
     if head is not None:
         cost += suggests(embedding.name, "head") and not suggests(embedding.name, "embedding")

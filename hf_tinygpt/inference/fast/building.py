@@ -41,12 +41,12 @@ class _WithWeightsAsInputs(nn.Module):
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    """Otherwise the compiler would work the tensor out again for each row that it is multiplied with."""
+    """Make the compiler store the tensor. It would otherwise compute it again for each row that it multiplies."""
     return inductor_prims.force_stride_order(tensor, torch.empty(tensor.shape, device="meta").stride())
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For one token, a BLAS matmul costs more to call than to compute, and nothing can be fused with it."""
+    """A linear layer as a multiply and a sum. For one token, a BLAS call costs more and cannot be fused."""
     outputs = (_stored(inputs).unsqueeze(-2) * weight).sum(-1)
     return outputs if bias is None else outputs + bias
 
@@ -61,7 +61,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: flo
 
 
 def _write_slot(cache: Tensor, dimension: int, slots: Tensor, new: Tensor) -> Tensor:
-    """The compiler does this in place, where it would copy the whole cache for a scatter."""
+    """A scatter into the KV cache as `index_put`, which the compiler does in place and not on a copy."""
     if (cache.ndim, dimension) != (4, 2) or slots.shape[2] != 1:
         raise NotImplementedError("compiled code scatters only into the KV cache.")
     return aten.index_put(cache, [None] * dimension + [slots[0, 0, :, 0]], new)

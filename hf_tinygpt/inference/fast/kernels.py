@@ -23,7 +23,7 @@ FEW_ROWS, ONEDNN_MULTIPLICATIONS = 8, 2**22
 
 @functools.cache
 def processor_facts() -> dict[str, Any]:
-    """Its name and instruction sets. Empty on older releases of PyTorch, which do not tell."""
+    """The processor's name and instruction sets. Empty on older releases of PyTorch, which do not tell."""
     return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else {}
 
 
@@ -123,6 +123,6 @@ class _OneDNNLinear(TorchFunctionMode):
 
 
 def fast_linear_layers(rows: int, largest_weight: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """For a pass over that many tokens, without gradients."""
+    """Run linear layers on oneDNN if that is faster, for a forward pass over that many tokens without gradients."""
     suits = _suits_onednn(rows, largest_weight) and not torch.is_autocast_enabled("cpu")
     return _OneDNNLinear() if suits else contextlib.nullcontext()

@@ -153,7 +153,7 @@ class Windows:
         return values.new_zeros(self.all_rows, values.shape[1]).index_copy_(0, self.kept, values)
 
     def drop(self, ended: Tensor) -> None:
-        """Take the rows that have ended out of the step, once they have cost as much as that does."""
+        """Take the rows that have ended out of the step, once they have wasted as much time as a new step costs."""
         if type(self.step) is not Step or self.step.all_slots:  # those are built for one shape
             return
         live = ~(ended if self.kept is None else ended[self.kept])[:, 0]

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...runtime.errors import InputError
 from ...storage.atomic import PARTIAL, flush_to_disk
-from ...storage.folder import save_model
 from ...storage.layout import snapshots_in
+from ...storage.saving import save_model
 from ..step.lora import merged
 
 

@@ -1,4 +1,4 @@
-"""The longest context that a text repays. Attention's cost grows with it, and only some texts gain."""
+"""The longest context that is useful for a text. Attention's cost grows with it, and only some texts gain."""
 
 from typing import Any
 
