@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -10,12 +11,12 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from ..runtime.errors import InputError
 from ..runtime.terminal import say
-from ..storage.folder import save_tokenizer as save_tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 PADDING = "<|pad|>"  # not END_OF_TEXT: collators drop the labels of padding, and samples would then never end
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")  # their usual spellings
 PADDING_TOKENS = (PADDING, "<pad>", "[PAD]")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # stands for one byte, and not for the text that it is spelt with
 
 # The word boundaries that llama.cpp knows as `qwen35`. Unlike GPT-2's, they keep line breaks with the punctuation
 # before them (2% fewer bits per byte on Shakespeare) and combining marks with their letters.
@@ -117,8 +118,8 @@ def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
 
-def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The same for tokenizers that give the same ids."""
+def rules_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A hash of all that decides how the tokenizer encodes a text."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = json.loads(backend.to_str()) if backend else {"model": tokenizer.get_vocab()}
     parts = [rules.get(part) for part in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
@@ -127,5 +128,5 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def embedding_rows(tokenizer: PreTrainedTokenizerBase) -> int:
-    """The rows that its ids need: more than `len(tokenizer)` if they have gaps."""
+    """The embedding rows that its ids need: more than `len(tokenizer)` if they have gaps."""
     return max(tokenizer.get_vocab().values()) + 1
