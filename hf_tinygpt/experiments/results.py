@@ -31,12 +31,8 @@ class Comparison:
     def __init__(
         self, trials: list[Trial], varied: list[str], shared: dict[str, Any], unfair: list[str] | None = None
     ) -> None:
-        self.trials, self.varied, self.shared, self.unfair = (
-            trials,
-            varied,
-            shared,
-            other_records(trials) + (unfair or []),
-        )
+        self.trials, self.varied, self.shared = trials, varied, shared
+        self.unfair = other_records(trials) + (unfair or [])
         self.out: Path | None = None
         arms, matches = Arm.all_of(trials), [each.metrics.get("exact_match") for each in trials if each.metrics]
         self.has_matches = bool(matches) and None not in matches

@@ -4,14 +4,13 @@ Such a model learns next to nothing for hundreds of steps, and then finds the ru
 needs size, and many epochs. All was tuned on sums of two and three digits, and on reversing and sorting.
 """
 
-import dataclasses
 import math
 import re
 from collections import Counter
 from typing import Any
 
 from ..options import TrainOptions
-from .sizing import Compute, Plan, Shape, choose_heads, largest_shape, plan_for
+from .sizing import Compute, Plan, Shape, adapt_shape, choose_heads, largest_shape
 
 SHAPES = (
     Shape(2, 64, 16, 64),
@@ -42,12 +41,15 @@ def without_rare_words(documents: list[str]) -> list[str]:
 def make_task_plan(options: TrainOptions, tokens: int, vocab_size: int, compute: Compute | None) -> Plan:
     """`options.context` is the mean length of a record."""
     shapes = [each._replace(context=options.context or each.context) for each in SHAPES]
-    plan = plan_for(largest_shape(shapes, options, tokens, vocab_size, compute), options, tokens, vocab_size, compute)
-    steps = options.steps or max(FEWEST_STEPS, math.ceil(MOST_EPOCHS * tokens / plan.step_tokens))
-    shape = Shape(plan.layers or 0, plan.width or 0, plan.context, plan.batch_size)
-    return dataclasses.replace(
-        plan,
+    shape = adapt_shape(largest_shape(shapes, options, tokens, vocab_size, compute), options, tokens, math.inf)
+    steps = options.steps or max(FEWEST_STEPS, math.ceil(MOST_EPOCHS * tokens / (shape.batch_size * shape.context)))
+    return Plan(
+        layers=shape.layers,
+        width=shape.width,
         heads=options.heads or choose_heads(shape.width, HEAD_SIZE),
+        context=shape.context,
+        row_tokens=shape.context,
+        batch_size=shape.batch_size,
         lr=options.lr or LR,
         weight_decay=WEIGHT_DECAY if options.weight_decay is None else options.weight_decay,
         expected_steps=min(steps, compute.steps(shape, vocab_size)) if compute else steps,
