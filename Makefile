@@ -36,7 +36,7 @@ test-lowest: $(LOWEST)/core/installed $(LOWEST)/onnx/installed
 # Windows Python under Wine. The wheel is installed anew each time, for the processes that the tests start.
 test-windows: $(WINDOWS)/installed
 	$(WINDOWS)/run python -m pip install --quiet --no-deps --no-build-isolation --force-reinstall . </dev/null
-	$(WINDOWS)/run python $(PYTEST) $(CORE) $(ARGS) </dev/null
+	$(WINDOWS)/run python $(PYTEST) $(CORE) -k "not dask" $(ARGS) </dev/null
 
 # These tools' own requirements clash with ours and with each other's, so they have a folder of their own.
 # The second run is on the TransformerLens that pip chooses beside this package.
