@@ -248,7 +248,7 @@ def test_an_export_that_cannot_be_a_page_is_refused(tmp_path, monkeypatch):
     assert "must end in .html" in refusal("page")
     assert "--runtime is for --format html" in refusal(format="onnx", runtime=tmp_path)
     assert "needs a tokenizer" in refusal(tokenizer=None)
-    assert re.search("has no onnxruntime-web.*npm install .* onnxruntime-web@", refusal(runtime=tmp_path), re.DOTALL)
+    assert re.search('has no onnxruntime-web.*npm install .* "?onnxruntime-web@', refusal(runtime=tmp_path), re.DOTALL)
     other = tmp_path / "node_modules" / "onnxruntime-web" / to_html.LIBRARIES["ort"].file
     other.parent.mkdir(parents=True)
     other.write_text("// another version")
