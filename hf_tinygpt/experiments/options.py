@@ -11,7 +11,7 @@ from more_itertools import duplicates_everseen
 
 from ..data.options import ReadOptions
 from ..runtime.options import DEVICE_HELP, LARGEST_SEED, count, flag, option, path_or_name, plain_data, read_value
-from ..training.options import TrainOptions
+from ..training.options import MAX_STEPS, TrainOptions
 
 DEFAULT_STEPS, DEFAULT_SEEDS = 300, 3
 MOST_RUNS = 1000
@@ -71,10 +71,12 @@ class SweepOptions(TrainOptions):
     )
     seeds: int = count("Sweep", 1, MOST_RUNS, "Runs of each setting, from --seed up.", DEFAULT_SEEDS)
     jobs: int | None = count("Sweep", 1, 1024, "Runs at once. Default: one for each core or GPU.")
-    steps: int | None = count("Sweep", 1, 10**9, f"Steps for each run. Default: {DEFAULT_STEPS}.")
+    steps: int | None = count("Sweep", 1, MAX_STEPS, f"Steps for each run. Default: {DEFAULT_STEPS}.")
     time: float | None = option(
         "Sweep", str, TRAIN_OPTIONS["time"].metadata["check"], "Give each run this much time instead.", metavar="10s"
     )
+    eval_every: int | None = count("Run", 1, MAX_STEPS, "Steps between validations. Default: a tenth of the run.")
+    threads: int | None = count("Run", 1, 1024, "CPU threads for each run. Default: one, unless the model is large.")
 
     def fixed(self) -> dict[str, Any]:
         """The options of `train` that all the runs share."""
