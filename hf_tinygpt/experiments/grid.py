@@ -113,7 +113,7 @@ class Grid:
         if tokens.stream is not None:  # conversations get room for the longest, whatever the tokenizer
             held["context"] = plan.context
         steps = min(self._values.get("steps", [plan.expected_steps]))
-        held["eval_every"] = AVERAGE_EVERY * max(1, round(steps / CURVE_POINTS / AVERAGE_EVERY))
+        held["eval_every"] = AVERAGE_EVERY * math.ceil(steps / CURVE_POINTS / AVERAGE_EVERY)
         held["weight_decay"] = min(
             plan.weight_decay, float(f"{MOST_SHRINK / max(self._values.get('lr', [plan.lr])):.2g}")
         )

@@ -142,7 +142,10 @@ class _Processes(ThreadPoolExecutor):
 
 
 def _start(environment: dict[str, str]) -> Any:
-    return loky.ProcessPoolExecutor(1, initializer=_follow_parent, initargs=(os.getpid(),), env=environment)
+    # Garbage collection would add a quarter to the imports, so it waits for `_follow_parent`, which is the first task.
+    pool = loky.ProcessPoolExecutor(1, initializer=gc.disable, env=environment)
+    pool.submit(_follow_parent, os.getpid())
+    return pool
 
 
 def _follow_parent(parent: int) -> None:
@@ -156,6 +159,7 @@ def _follow_parent(parent: int) -> None:
         os._exit(1)
 
     gc.freeze()  # collections would keep walking the libraries' objects
+    gc.enable()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leave behind
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
