@@ -149,8 +149,8 @@ def _score_alike(entries: list[_Entry], options: CompareOptions) -> str:
         except InputError as error:
             entry.trial.status, entry.trial.error, entry.trial.metrics = "refused", str(error), {}
             continue
-        entry.trial.metrics |= vars(score) | {"parameters": model.num_parameters()}
-        entry.trial.metrics = {key: value for key, value in entry.trial.metrics.items() if value is not None}
+        metrics = entry.trial.metrics | vars(score) | {"parameters": model.num_parameters()}
+        entry.trial.metrics = {key: value for key, value in metrics.items() if value is not None}
         if (run := RunRecord.load(entry.name)) and (share := seen_share(run, data)) > SEEN:
             entry.flaws.append(f"{entry.name} was trained on about {share:.0%} of the scored text. Give unseen --text.")
     if len(held_out) > 1:

@@ -76,12 +76,10 @@ def train_job(job: Job) -> Ending:
     try:
         with _ONE_AT_A_TIME, job.tokens.open("rb") as file:
             run_training(None, None, job.options, tokenized=pickle.load(file))
+    except Diverged as error:
+        return "diverged", f"the loss was NaN at step {error.step:,}."
     except InputError as error:
-        return (
-            ("diverged", f"the loss was NaN at step {error.step:,}.")
-            if isinstance(error, Diverged)
-            else ("refused", str(error))
-        )
+        return "refused", str(error)
     except Exception as error:  # one run's trouble must not end the others
         return _failure(error)
     return "finished", ""
